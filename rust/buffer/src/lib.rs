@@ -1,0 +1,1 @@
+//! One buffer type over heap, huge pages, mapped files and foreign memory.

@@ -1,0 +1,1 @@
+//! Checkpoint formats, byte sources and atomic files.

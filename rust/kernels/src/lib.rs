@@ -1,0 +1,1 @@
+//! Dtypes, SIMD casts and the thread pool.

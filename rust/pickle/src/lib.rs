@@ -1,0 +1,1 @@
+//! A pickle interpreter that executes nothing, and a writer.
