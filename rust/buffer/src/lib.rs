@@ -1,1 +1,18 @@
-//! One buffer type over heap, huge pages, mapped files and foreign memory.
+//! One buffer type over heap, huge pages, mapped files, shared and foreign memory.
+//!
+//! [`BufferMut`] is fresh memory with one owner. [`Buffer`] is a cheaply cloned range of bytes that
+//! keeps whatever provides them alive.
+
+mod anonymous;
+mod buffer;
+mod buffer_mut;
+mod cache;
+mod file;
+pub mod fork;
+mod heap;
+mod mapping;
+
+pub use buffer::Buffer;
+pub use buffer_mut::{ALIGNMENT, AllocError, BufferMut};
+pub use cache::{cached_bytes, release_cached};
+pub use file::MapMode;

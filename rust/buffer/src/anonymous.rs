@@ -1,0 +1,72 @@
+//! Large allocations, on huge pages where the system has them.
+
+use rustix::param::page_size;
+
+use crate::cache;
+use crate::mapping::Mapping;
+
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// Private pages that go to the cache when dropped.
+pub(crate) struct Pages(Option<Mapping>);
+
+impl Pages {
+    /// At least `len` zero bytes.
+    pub(crate) fn fresh(len: usize) -> Option<Self> {
+        let capacity = capacity_for(len)?;
+        cache::make_room(capacity);
+        let mapping = Mapping::anonymous(capacity, HUGE_PAGE)
+            .or_else(|_| {
+                cache::release_cached();
+                Mapping::anonymous(capacity, HUGE_PAGE)
+            })
+            .ok()?;
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice keeps the contents. It fails harmlessly without huge pages.
+        let _ = unsafe { mapping.advise(rustix::mm::Advice::LinuxHugepage) };
+        Some(Self::in_use(mapping))
+    }
+
+    /// At least `len` bytes, from the cache if it has a close fit.
+    pub(crate) fn recycled(len: usize) -> Option<Self> {
+        let capacity = capacity_for(len)?;
+        let largest = capacity.max(len.saturating_add(tolerated_waste(len)));
+        cache::take(len..=largest)
+            .map(Self::in_use)
+            .or_else(|| Self::fresh(len))
+    }
+
+    fn in_use(mapping: Mapping) -> Self {
+        cache::count_in_use(mapping.len());
+        Self(Some(mapping))
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.0
+            .as_ref()
+            .map_or(std::ptr::null_mut(), Mapping::as_ptr)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Some(mapping) = self.0.take() {
+            cache::give(mapping);
+        }
+    }
+}
+
+fn tolerated_waste(len: usize) -> usize {
+    len / 32
+}
+
+/// The kernel uses a huge page only where the mapping covers all of it, so a mapping that ends
+/// early gets small pages for its tail and wastes nothing.
+fn capacity_for(len: usize) -> Option<usize> {
+    let whole = len.checked_next_multiple_of(HUGE_PAGE)?;
+    Some(if whole - len <= tolerated_waste(len) {
+        whole
+    } else {
+        len.next_multiple_of(page_size())
+    })
+}

@@ -1,0 +1,102 @@
+//! An owned range of address space.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
+
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Mapped pages, unmapped on drop.
+pub(crate) struct Mapping {
+    ptr: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// `len` zero bytes at a multiple of `alignment`. Both are multiples of the page size.
+    pub(crate) fn anonymous(len: usize, alignment: usize) -> io::Result<Self> {
+        let padded = len
+            .checked_add(alignment)
+            .ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: the kernel chooses an unused address.
+        let base =
+            unsafe { mm::mmap_anonymous(null_mut(), padded, READ_WRITE, MapFlags::PRIVATE) }?;
+        let base = base.cast::<u8>();
+        let head = base.addr().next_multiple_of(alignment) - base.addr();
+        drop(Self {
+            ptr: base,
+            len: head,
+        });
+        drop(Self {
+            ptr: base.wrapping_add(head + len),
+            len: alignment - head,
+        });
+        Ok(Self {
+            ptr: base.wrapping_add(head),
+            len,
+        })
+    }
+
+    /// Maps the pages that hold `len` bytes at `offset`, and says how far into them those begin.
+    pub(crate) fn file(
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        protection: ProtFlags,
+        flags: MapFlags,
+    ) -> io::Result<(Self, usize)> {
+        let head = (offset % page_size() as u64) as usize;
+        let len = len.checked_add(head).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: the kernel chooses an unused address.
+        let ptr = unsafe {
+            mm::mmap(
+                null_mut(),
+                len,
+                protection,
+                flags,
+                file,
+                offset - head as u64,
+            )
+        }?;
+        Ok((
+            Self {
+                ptr: ptr.cast(),
+                len,
+            },
+            head,
+        ))
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.ptr
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// # Safety
+    /// Advice that discards pages must be given only while nothing refers to them.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+    pub(crate) unsafe fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is ours; the caller answers for its contents.
+        Ok(unsafe { mm::madvise(self.ptr.cast(), self.len, advice) }?)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: the range is ours, and whatever points into it keeps `self` alive.
+            let _ = unsafe { mm::munmap(self.ptr.cast(), self.len) };
+        }
+    }
+}
