@@ -1,0 +1,79 @@
+"""Measures tensorkeep beside its peers, and prints a table. `harness` explains how to add a row."""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+from harness import scratch_directory
+from harness.measure import MISSED, Result, measure
+from harness.rows import ROWS, Row
+from harness.table import render
+
+
+def find_rows() -> list[Row]:
+    for module in sorted(Path(__file__).with_name("rows").glob("[!_]*.py")):
+        importlib.import_module(f"rows.{module.stem}")
+    return list(ROWS.values())
+
+
+def matches(row: Row, pattern: str) -> bool:
+    return row.area == pattern or fnmatch(row.name, pattern)
+
+
+def run(rows: list[Row], runs: int) -> list[Result]:
+    """Rows that need the same other environment share one child process."""
+    results: list[Result] = []
+    elsewhere: dict[frozenset[tuple[str, str]], list[str]] = {}
+    for row in rows:
+        if row.env.items() <= os.environ.items():
+            print(f"measuring {row.name}", file=sys.stderr)
+            results.extend(measure(row, runs))
+        else:
+            elsewhere.setdefault(frozenset(row.env.items()), []).append(row.name)
+    for env, names in elsewhere.items():
+        with scratch_directory() as directory:
+            output = directory / "results.json"
+            command = [sys.executable, __file__, f"--runs={runs}", f"--output={output}", *names]
+            subprocess.run(
+                command, env=os.environ | dict(env), stdout=subprocess.DEVNULL, check=True
+            )
+            # A name can also be an area's, which selects more than was meant.
+            results.extend(r for r in json.loads(output.read_text()) if r["row"] in names)
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Measure tensorkeep beside its peers.")
+    parser.add_argument("rows", nargs="*", help="row names, patterns such as 'cast*', or areas")
+    parser.add_argument("--list", action="store_true", help="name the rows, and measure nothing")
+    parser.add_argument("--runs", type=int, default=7, help="alternating runs (default: 7)")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--output", type=Path, help="also write the JSON to this file")
+    parser.add_argument("--check", action="store_true", help="fail if a 'must' is missed")
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+
+    rows = find_rows()
+    for pattern in options.rows:
+        if not any(matches(row, pattern) for row in rows):
+            parser.error(f"no row matches {pattern!r}; see --list")
+    rows = [row for row in rows if any(matches(row, p) for p in options.rows or ["*"])]
+    if options.list:
+        print("\n".join(f"{row.area}: {row.name}" for row in rows))
+        return 0
+
+    results = run(rows, options.runs)
+    if options.output:
+        options.output.write_text(json.dumps(results, indent=1))
+    print(json.dumps(results, indent=1) if options.json else render(results))
+    return int(options.check and any(result["verdict"] == MISSED for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
