@@ -14,12 +14,14 @@
 mod cast;
 mod dtype;
 mod environment;
+mod float_mode;
 mod in_place;
 pub mod interrupt;
 pub mod parallel;
 pub mod pool;
 mod simd;
 mod small_float;
+mod stores;
 mod strided;
 
 pub use cast::{CastError, cast};

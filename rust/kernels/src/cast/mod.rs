@@ -5,6 +5,8 @@
 
 mod primitive;
 
+use crate::float_mode::with_subnormals;
+use crate::stores::Stores;
 use crate::{DType, Interrupted, Kernels};
 
 /// Bytes of intermediate values between the two steps of a cast.
@@ -70,12 +72,27 @@ impl Kernels {
         dst: &mut [u8],
     ) -> Result<(), CastError> {
         element_count(from, src, to, dst)?;
-        self.convert(from, src, to, dst);
+        self.cast_accepted(from, src, to, dst, Stores::Cached);
         Ok(())
     }
 
-    fn convert(&self, from: DType, src: &[u8], to: DType, dst: &mut [u8]) {
-        let step = |from, to| move |src: &[u8], dst: &mut [u8]| self.convert(from, src, to, dst);
+    /// For arguments that [`element_count`] has accepted.
+    pub(crate) fn cast_accepted(
+        &self,
+        from: DType,
+        src: &[u8],
+        to: DType,
+        dst: &mut [u8],
+        stores: Stores,
+    ) {
+        with_subnormals(|| self.convert(from, src, to, dst, stores));
+    }
+
+    #[inline(never)]
+    fn convert(&self, from: DType, src: &[u8], to: DType, dst: &mut [u8], stores: Stores) {
+        let step = |from, to| {
+            move |src: &[u8], dst: &mut [u8]| self.convert(from, src, to, dst, Stores::Cached)
+        };
         let via = |width| Steps {
             from: from.size(),
             via: width,
@@ -83,13 +100,13 @@ impl Kernels {
         };
         let (from_part, to_part) = (from.component(), to.component());
         if from == to {
-            dst.copy_from_slice(src);
+            stores.copy(src, dst);
         } else if let Some(kernel) = self.float_kernel(from, to) {
-            kernel(src, dst);
+            kernel(src, dst, stores);
         } else if let Some(kernel) = primitive::kernel(from, to) {
             kernel(src, dst);
         } else if from.is_complex() && to.is_complex() {
-            self.convert(from_part, src, to_part, dst);
+            self.convert(from_part, src, to_part, dst, stores);
         } else if from.is_complex() && to == DType::Bool {
             via(2).run(src, step(from_part, to), either_part, dst);
         } else if from.is_complex() {

@@ -19,7 +19,7 @@ pub(super) static KERNELS: Kernels = Kernels {
 fn narrow(to: DType) -> Option<Convert> {
     macro_rules! kernel {
         ($code:ty, $narrow:expr) => {
-            |src, dst| {
+            |src, dst, _| {
                 map_elements(src, dst, |x| {
                     ($narrow(u32::from_ne_bytes(x)) as $code).to_ne_bytes()
                 })
@@ -41,7 +41,7 @@ fn narrow(to: DType) -> Option<Convert> {
 fn widen(from: DType) -> Option<Convert> {
     macro_rules! kernel {
         ($code:ty, $widen:expr) => {
-            |src, dst| {
+            |src, dst, _| {
                 map_elements(src, dst, |x| {
                     $widen(<$code>::from_ne_bytes(x).into()).to_ne_bytes()
                 })

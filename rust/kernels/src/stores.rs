@@ -1,0 +1,69 @@
+//! Two ways to write a large output: through the cache, or around it.
+
+/// An output this long would push itself out of the cache before anyone read it.
+const STREAMED_FROM: usize = 32 << 20;
+
+/// How a kernel writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    /// Saves reading each line of the destination first. Only x86-64 needs telling.
+    Streamed,
+}
+
+impl Stores {
+    pub fn for_output(len: usize) -> Self {
+        if len >= STREAMED_FROM {
+            Self::Streamed
+        } else {
+            Self::Cached
+        }
+    }
+
+    /// Writes each block of `src`, converted, to `dst`, until either ends.
+    #[inline(always)]
+    pub fn map<T: Copy, const N: usize>(
+        self,
+        src: &[T],
+        dst: &mut [[u8; N]],
+        convert: impl Fn(T) -> [u8; N],
+    ) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Streamed && N.is_multiple_of(16) && dst.as_ptr().addr().is_multiple_of(16)
+        {
+            use std::arch::x86_64::{_mm_sfence, _mm_stream_si128};
+
+            for (from, to) in src.iter().zip(dst) {
+                let block = convert(*from);
+                for (to, &piece) in to
+                    .as_chunks_mut::<16>()
+                    .0
+                    .iter_mut()
+                    .zip(block.as_chunks::<16>().0)
+                {
+                    // SAFETY: `to` is 16 writable bytes, aligned as just checked. `dst` stays
+                    // borrowed until the fence, so nothing reads them before it.
+                    unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), bytemuck::must_cast(piece)) };
+                }
+            }
+            // SAFETY: every x86-64 CPU has SSE.
+            return unsafe { _mm_sfence() };
+        }
+        for (from, to) in src.iter().zip(dst) {
+            *to = convert(*from);
+        }
+    }
+
+    /// Copies between slices of one length.
+    pub fn copy(self, src: &[u8], dst: &mut [u8]) {
+        if self == Self::Cached || !cfg!(target_arch = "x86_64") {
+            return dst.copy_from_slice(src);
+        }
+        let head = dst.as_ptr().align_offset(64).min(dst.len());
+        dst[..head].copy_from_slice(&src[..head]);
+        let (from, src_rest) = src[head..].as_chunks::<64>();
+        let (to, dst_rest) = dst[head..].as_chunks_mut();
+        self.map(from, to, |line| line);
+        dst_rest.copy_from_slice(src_rest);
+    }
+}
