@@ -1,0 +1,60 @@
+# Each target installs what it needs into .venv. Everything uses Cargo's release profile, so that
+# crates compile once.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+BIN := .venv/bin
+export PYO3_PYTHON := $(VENV)/bin/python
+
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find rust)
+
+.PHONY: build demo test lint format bench clean
+
+# The package, editable, with its extension module.
+build: .venv/.extension
+
+# Converts a generated model, or your own: make demo CHECKPOINT=path
+demo: build
+	$(BIN)/python examples/demo/demo.py $(if $(CHECKPOINT),"$(CHECKPOINT)")
+
+test: build .venv/.group-test
+	cargo test --release --workspace
+	$(BIN)/pytest
+
+# mypy and stubtest read the types of torch and the other test dependencies.
+lint: build .venv/.group-test .venv/.group-lint
+	cargo fmt --all --check
+	cargo clippy --release --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml tensorkeep._native
+
+format: .venv/.group-lint
+	cargo fmt --all
+	$(BIN)/ruff format
+
+# Measures beside the peers, all rows or some: make bench ROWS="import cast*"
+bench: build .venv/.group-test .venv/.group-bench
+	set -f; $(BIN)/python benches/compare.py $(ROWS)
+
+clean:
+	rm -rf .venv target build dist python/tensorkeep/*.so
+
+# Dependency groups came with pip 25.1.
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/.group-%: pyproject.toml .venv/.pip
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
+
+# The module itself is ignored by git, so it can vanish while the stamp stays.
+MODULE := python/tensorkeep/_native.abi3.so
+$(MODULE):
+
+.venv/.extension: $(SOURCES) $(MODULE) .venv/.group-build
+	VIRTUAL_ENV="$(VENV)" env -u CONDA_PREFIX $(BIN)/maturin develop
+	touch $@
