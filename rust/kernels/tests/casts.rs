@@ -101,7 +101,7 @@ fn sets_agree_on_float32_ties_and_their_neighbours() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "takes about a minute"]
 fn sets_agree_on_every_float32() {
     for high in 0..1u32 << 16 {
         let src: Vec<u8> = (0..1 << 16)
