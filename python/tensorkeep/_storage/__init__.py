@@ -1,0 +1,1 @@
+"""The parts of the storage classes that are written in Python."""

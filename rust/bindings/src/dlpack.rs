@@ -1,0 +1,11 @@
+//! DLPack, versioned and not, for contiguous CPU memory.
+
+mod abi;
+mod export;
+mod import;
+
+pub use export::export;
+pub use import::import;
+
+/// What `__dlpack_device__` returns for CPU memory.
+pub const CPU_DEVICE: (i32, i32) = (abi::CPU, 0);

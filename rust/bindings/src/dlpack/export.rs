@@ -1,0 +1,91 @@
+//! Capsules over our memory.
+
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use tensorkeep_buffer::Buffer;
+use tensorkeep_kernels::DType;
+
+use super::abi::{COPIED, CPU, DataType, Managed, READ_ONLY, Tensor, Unversioned, Versioned};
+
+/// `managed` comes first, so that the deleter's argument is also the address of the whole.
+#[repr(C)]
+struct Export<M> {
+    managed: M,
+    _shape_and_stride: Vec<i64>,
+    _buffer: Buffer,
+}
+
+/// A capsule of one dimension over `buffer`. `copied` tells the consumer that nobody shares it.
+pub fn export(
+    py: Python<'_>,
+    buffer: Buffer,
+    dtype: DType,
+    versioned: bool,
+    copied: bool,
+) -> PyResult<Bound<'_, PyAny>> {
+    let data_type = DataType::of(dtype)
+        .ok_or_else(|| PyBufferError::new_err(format!("DLPack has no {dtype}")))?;
+    if !versioned && !buffer.is_writable() {
+        return Err(PyBufferError::new_err(
+            "DLPack before 1.0 cannot mark memory as read-only",
+        ));
+    }
+    let flags = if buffer.is_writable() { 0 } else { READ_ONLY } | if copied { COPIED } else { 0 };
+    let shape_and_stride = vec![(buffer.len() / dtype.size()) as i64, 1];
+    let tensor = Tensor {
+        data: buffer.as_ptr().cast_mut().cast(),
+        device_type: CPU,
+        device_id: 0,
+        ndim: 1,
+        dtype: data_type,
+        shape: shape_and_stride.as_ptr(),
+        strides: shape_and_stride[1..].as_ptr(),
+        byte_offset: 0,
+    };
+    if versioned {
+        capsule::<Versioned>(py, tensor, flags, shape_and_stride, buffer)
+    } else {
+        capsule::<Unversioned>(py, tensor, flags, shape_and_stride, buffer)
+    }
+}
+
+fn capsule<M: Managed>(
+    py: Python<'_>,
+    tensor: Tensor,
+    flags: u64,
+    _shape_and_stride: Vec<i64>,
+    _buffer: Buffer,
+) -> PyResult<Bound<'_, PyAny>> {
+    let export = Box::into_raw(Box::new(Export {
+        managed: M::new(tensor, flags, delete::<M>),
+        _shape_and_stride,
+        _buffer,
+    }));
+    // SAFETY: the capsule takes over `export`, unless it cannot be made.
+    unsafe {
+        let capsule =
+            ffi::PyCapsule_New(export.cast(), M::NAME.as_ptr(), Some(delete_if_unused::<M>));
+        Bound::from_owned_ptr_or_err(py, capsule).inspect_err(|_| delete::<M>(export.cast()))
+    }
+}
+
+/// # Safety
+/// `managed` must come from [`capsule`] and not be used again.
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: the caller gives back the box that `capsule` leaked.
+    let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
+    // Consumers call from any thread. Attaching releases a Python owner now, not at our next call.
+    Python::try_attach(|_| drop(export));
+}
+
+/// # Safety
+/// `capsule` must come from [`capsule`] and be on its way out.
+unsafe extern "C" fn delete_if_unused<M: Managed>(capsule: *mut ffi::PyObject) {
+    // SAFETY: a capsule that still has its first name still owns the export.
+    unsafe {
+        if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) != 0 {
+            delete::<M>(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast());
+        }
+    }
+}
