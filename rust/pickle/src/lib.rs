@@ -1,1 +1,23 @@
 //! A pickle interpreter that executes nothing, and a writer.
+//!
+//! Both work on a [`Graph`], in which a call that the pickle asks for is only a record of that call.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod graph;
+mod input;
+mod limits;
+mod opcode;
+mod reader;
+mod text;
+mod writer;
+
+pub use error::{Error, ErrorKind};
+pub use graph::{Construction, Global, Graph, Id, Node, Object};
+pub use limits::check_limits;
+pub use reader::read;
+pub use writer::write;
+
+/// How deep values may nest. Python 3.11 cannot pickle half as deep.
+pub const MAX_DEPTH: usize = 1000;

@@ -1,0 +1,126 @@
+use std::sync::{Mutex, PoisonError};
+
+use tensorkeep_kernels::DType;
+
+use crate::error::invalid;
+use crate::schedule::run_lanes;
+use crate::tensor::Pass;
+use crate::{Progress, Result, Tensor, Verify};
+
+/// How two tensors' values differ.
+#[derive(Clone, Copy, Default)]
+pub struct Difference {
+    pub count: u64,
+    /// The largest absolute difference; `None` for dtypes that have no numbers.
+    pub largest: Option<f64>,
+}
+
+/// Compares tensors of one shape: bit by bit if their dtypes match, and otherwise by value.
+pub fn compare(a: &Tensor, b: &Tensor, progress: &Progress) -> Result<Difference> {
+    let same_dtype = a.dtype() == b.dtype();
+    if a.layout().shape() != b.layout().shape()
+        || !(same_dtype || (a.dtype().is_castable() && b.dtype().is_castable()))
+    {
+        return Err(invalid!(
+            "tensors of different shapes, or of dtypes with no casts, cannot be compared"
+        ));
+    }
+    a.check_readable(a.dtype())?;
+    b.check_readable(b.dtype())?;
+    let (numel, widest) = (a.layout().numel(), a.dtype().size().max(b.dtype().size()));
+    let step = (a.block_size().max(b.block_size()) / widest)
+        .min(numel)
+        .max(1);
+    let (pass, total) = (
+        &Pass::new(Verify::Always),
+        &Mutex::new(Difference::default()),
+    );
+    let concurrent = a.storage().is_concurrent() && b.storage().is_concurrent();
+    run_lanes(numel.div_ceil(step), 2 * step * widest, concurrent, || {
+        let (mut left, mut right) = (Vec::new(), Vec::new());
+        Ok(move |index: usize| {
+            let count = step.min(numel - index * step);
+            for (tensor, block) in [(a, &mut left), (b, &mut right)] {
+                block.resize(count * tensor.dtype().size(), 0);
+                tensor.read(pass, index * step, tensor.dtype(), block)?;
+            }
+            progress.advance(left.len() as u64);
+            if !same_dtype || left != right {
+                let found = compare_blocks((a.dtype(), &left), (b.dtype(), &right))?;
+                total
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .merge(found);
+            }
+            Ok(())
+        })
+    })?;
+    pass.finish()?;
+    Ok(*total.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+impl Difference {
+    /// A NaN against a number is the largest difference of all.
+    fn merge(&mut self, other: Difference) {
+        self.count += other.count;
+        self.largest = [self.largest, other.largest]
+            .into_iter()
+            .flatten()
+            .max_by(f64::total_cmp);
+    }
+}
+
+fn compare_blocks(
+    (a_dtype, a): (DType, &[u8]),
+    (b_dtype, b): (DType, &[u8]),
+) -> Result<Difference> {
+    const STEP: usize = 1024;
+    let (a_width, b_width, mut found) = (a_dtype.size(), b_dtype.size(), Difference::default());
+    let widen = |dtype: DType, bytes: &[u8]| -> Result<Vec<[f64; 2]>> {
+        let mut wide = vec![0; bytes.len() / dtype.size() * 16];
+        tensorkeep_kernels::cast(dtype, bytes, DType::Complex128, &mut wide)?;
+        Ok(wide
+            .as_chunks()
+            .0
+            .as_chunks()
+            .0
+            .iter()
+            .map(|parts: &[[u8; 8]; 2]| parts.map(f64::from_ne_bytes))
+            .collect())
+    };
+    for (a, b) in a.chunks(STEP * a_width).zip(b.chunks(STEP * b_width)) {
+        let same_bits = a
+            .chunks(a_width)
+            .zip(b.chunks(b_width))
+            .map(|(a, b)| a == b);
+        if !a_dtype.is_castable() {
+            found.count += same_bits.filter(|same| !same).count() as u64;
+            continue;
+        }
+        for ((x, y), same_bits) in widen(a_dtype, a)?
+            .into_iter()
+            .zip(widen(b_dtype, b)?)
+            .zip(same_bits)
+        {
+            let same_value =
+                || (0..2).all(|part| x[part] == y[part] || (x[part].is_nan() && y[part].is_nan()));
+            if !(if a_dtype == b_dtype {
+                same_bits
+            } else {
+                same_value()
+            }) {
+                let (real, imaginary) = (x[0] - y[0], x[1] - y[1]);
+                let distance = if imaginary == 0.0 {
+                    real.abs()
+                } else {
+                    real.hypot(imaginary).abs()
+                };
+                found.merge(Difference {
+                    count: 1,
+                    largest: Some(distance),
+                });
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,164 @@
+//! What every format opens as.
+
+use std::collections::{BTreeSet, HashSet};
+
+use indexmap::IndexMap;
+use tensorkeep_kernels::DType;
+use tensorkeep_pickle::{Graph, Id, Node};
+
+use crate::source::Spills;
+use crate::{Storage, Tensor};
+
+pub type Metadata = IndexMap<String, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Torch,
+    TorchScript,
+    Legacy,
+    Tar,
+    Pickle,
+    Safetensors,
+    Sharded,
+    Distributed,
+}
+
+impl Format {
+    pub fn name(self) -> &'static str {
+        match self {
+            Format::Torch => "torch",
+            Format::TorchScript => "torchscript",
+            Format::Legacy => "legacy",
+            Format::Tar => "tar",
+            Format::Pickle => "pickle",
+            Format::Safetensors => "safetensors",
+            Format::Sharded => "sharded",
+            Format::Distributed => "dcp",
+        }
+    }
+}
+
+/// What kind of object a view is in the saved tree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Tensor,
+    TypedStorage,
+    UntypedStorage,
+}
+
+/// A row of the tensor table.
+#[derive(Clone)]
+pub struct Entry {
+    pub tensor: Tensor,
+    pub role: Role,
+    pub requires_grad: bool,
+    /// The device that it was saved from, such as `cuda:0`. `None` is the CPU.
+    pub location: Option<Box<str>>,
+    /// It is a part of another tensor, such as the scales of a quantized one, and is never cast.
+    pub fixed_dtype: bool,
+}
+
+impl Entry {
+    /// A request for a dtype applies to real floating-point tensors only.
+    pub fn dtype_after(&self, cast: Option<DType>) -> DType {
+        let dtype = self.tensor.dtype();
+        let applies = dtype.is_float()
+            && dtype.is_castable()
+            && self.role == Role::Tensor
+            && !self.fixed_dtype;
+        cast.filter(|_| applies).unwrap_or(dtype)
+    }
+}
+
+impl From<Tensor> for Entry {
+    fn from(tensor: Tensor) -> Self {
+        Self {
+            tensor,
+            role: Role::Tensor,
+            requires_grad: false,
+            location: None,
+            fixed_dtype: false,
+        }
+    }
+}
+
+/// Values, and the table that their [`Node::External`] leaves index.
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub graph: Graph,
+    pub entries: Vec<Entry>,
+    pub metadata: Metadata,
+    /// The size of the pickles that the graph came from, which bounds what it may expand into.
+    pub pickled_size: u64,
+    pub(crate) spills: Spills,
+    /// Whether this is a file inside a pickle, which may not hold another.
+    pub(crate) is_embedded: bool,
+}
+
+impl Contents {
+    /// Adds a row, and gives the leaf that stands for it.
+    pub fn leaf(&mut self, entry: impl Into<Entry>) -> Node {
+        self.entries.push(entry.into());
+        Node::External(self.entries.len() - 1)
+    }
+
+    pub fn add(&mut self, entry: impl Into<Entry>) -> Id {
+        let leaf = self.leaf(entry);
+        self.graph.add(leaf)
+    }
+
+    pub fn entry(&self, id: Id) -> Option<&Entry> {
+        match self.graph[id] {
+            Node::External(index) => self.entries.get(index),
+            _ => None,
+        }
+    }
+}
+
+pub struct Checkpoint {
+    pub format: Format,
+    pub contents: Contents,
+    pub root: Id,
+    /// Where the checkpoint ends in its source, for the formats that more data may follow.
+    pub end: Option<u64>,
+}
+
+impl Checkpoint {
+    /// Each storage that has data, once.
+    pub fn storages(&self) -> Vec<&Storage> {
+        let mut seen = HashSet::new();
+        let all = self
+            .contents
+            .entries
+            .iter()
+            .map(|entry| entry.tensor.storage());
+        all.filter(|storage| storage.id().is_some_and(|id| seen.insert(id)))
+            .collect()
+    }
+
+    /// The rows of the table that the tree refers to, in order.
+    pub fn leaves(&self) -> Vec<usize> {
+        let graph = &self.contents.graph;
+        let (mut seen, mut pending, mut rows) =
+            (vec![false; graph.len()], vec![self.root], Vec::new());
+        while let Some(id) = pending.pop() {
+            match &graph[id] {
+                _ if std::mem::replace(&mut seen[id.index()], true) => {}
+                Node::External(row) => rows.push(*row),
+                node => node.for_each_child(|child| pending.push(child)),
+            }
+        }
+        rows.sort_unstable();
+        rows.dedup();
+        rows
+    }
+
+    /// The classes and functions that the file names, as module and name.
+    pub fn globals(&self) -> BTreeSet<(&str, &str)> {
+        let graph = &self.contents.graph;
+        graph
+            .ids_from(0)
+            .filter_map(|id| graph.global(id))
+            .collect()
+    }
+}

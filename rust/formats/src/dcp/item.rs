@@ -1,0 +1,132 @@
+//! One item of a `.distcp` file: a whole torch zip, or a tensor of an embedded safetensors file.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexMap;
+use tensorkeep_pickle::Id;
+
+use super::metadata::Place;
+use crate::error::{corrupt, unsupported};
+use crate::source::{Codec, Decoded, Folder, Span, Spills};
+use crate::{Contents, Result, Tensor, safetensors, torch};
+
+/// What a transformed item may decode to: a tensor's own size and this much, or for other values
+/// this much or `MOST_OBJECT_INFLATION` times their stored size.
+const SLACK: u64 = 64 << 20;
+const MOST_OBJECT_INFLATION: u64 = 100;
+
+type Header = Arc<OnceLock<IndexMap<String, Tensor>>>;
+
+pub struct Items {
+    folder: Folder,
+    spills: Spills,
+    /// The embedded safetensors file at each place, read once for all of its tensors.
+    headers: HashMap<(String, u64), Header>,
+}
+
+pub struct Item {
+    name: String,
+    /// From the item's start to the end of its file.
+    onward: Span,
+    length: u64,
+    codecs: Vec<Codec>,
+    spills: Spills,
+    header: Header,
+}
+
+impl Items {
+    pub fn new(folder: Folder, spills: &Spills) -> Self {
+        Self {
+            folder,
+            spills: spills.clone(),
+            headers: HashMap::new(),
+        }
+    }
+
+    pub fn locate(&mut self, name: &str, place: Place) -> Result<Item> {
+        let Place {
+            file,
+            offset,
+            length,
+            transforms,
+        } = place;
+        let whole = self.folder.open(&file)?;
+        whole.slice(offset, length)?;
+        let codec = |descriptor: &String| match descriptor.split(['/', '.']).collect::<Vec<_>>()[..]
+        {
+            ["stream", "zstd", "1", ..] => Ok(Codec::Zstd),
+            _ => Err(unsupported!(
+                "{name:?} was written through the unknown transform {descriptor:?}"
+            )),
+        };
+        Ok(Item {
+            name: name.into(),
+            onward: whole.skip(offset)?,
+            length,
+            codecs: transforms.iter().rev().map(codec).collect::<Result<_>>()?,
+            spills: self.spills.clone(),
+            header: self.headers.entry((file, offset)).or_default().clone(),
+        })
+    }
+}
+
+impl Item {
+    fn read_zip(&self, contents: &mut Contents, limit: u64) -> Result<Id> {
+        let mut read = || {
+            let decode = |span, &codec| Decoded::with_limit(span, codec, limit, &self.spills);
+            let zip = self
+                .codecs
+                .iter()
+                .try_fold(self.onward.slice(0, self.length)?, decode)?;
+            Ok(torch::read_zip(contents, &zip)?.root)
+        };
+        read().map_err(|error: crate::Error| error.in_file(self.onward.name()))
+    }
+
+    pub fn read_object(&self, contents: &mut Contents) -> Result<Id> {
+        self.read_zip(
+            contents,
+            SLACK.max(self.length.saturating_mul(MOST_OBJECT_INFLATION)),
+        )
+    }
+
+    /// `size` is what the metadata says that its values take.
+    pub fn read_tensor(&self, size: u64) -> Result<Tensor> {
+        let found = if self.codecs.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?)
+        {
+            if self.header.get().is_none() {
+                _ = self.header.set(safetensors::read_tensors(&self.onward)?.0);
+            }
+            self.header
+                .get()
+                .and_then(|tensors| tensors.get(&self.name))
+                .cloned()
+        } else {
+            let mut contents = Contents {
+                spills: self.spills.clone(),
+                ..Contents::default()
+            };
+            let root = self.read_zip(&mut contents, size.saturating_add(SLACK))?;
+            dense_tensor(&contents, root)
+        };
+        found.ok_or_else(|| {
+            corrupt!("an item of {:?} holds no dense tensor", self.name).in_file(self.onward.name())
+        })
+    }
+}
+
+/// The tensor itself, or the one inside a parameter or a subclass.
+fn dense_tensor(contents: &Contents, root: Id) -> Option<Tensor> {
+    let graph = &contents.graph;
+    let inner = match graph.object(root) {
+        None => root,
+        Some(call) => match graph.global(call.callable)? {
+            torch::RETYPE | (_, "_rebuild_parameter" | "_rebuild_parameter_with_state") => {
+                *graph.sequence(call.args)?.first()?
+            }
+            _ => return None,
+        },
+    };
+    Some(contents.entry(inner)?.tensor.clone())
+}

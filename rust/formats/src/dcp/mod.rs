@@ -1,0 +1,127 @@
+//! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
+
+mod item;
+mod metadata;
+mod tree;
+
+use std::sync::Arc;
+
+use tensorkeep_pickle::Id;
+
+use self::item::Items;
+use self::metadata::{Saved, SavedValue};
+use crate::error::corrupt;
+use crate::open::{Found, read_file};
+use crate::source::Folder;
+use crate::tensor::{Chunk, Joined};
+use crate::{Contents, Format, Layout, Result, Storage, Tensor};
+
+/// Where Lightning keeps everything but model and optimizer state.
+const LIGHTNING_EXTRAS: &str = "meta.pt";
+
+fn is_rank_metadata(name: &str) -> bool {
+    name.starts_with("__") && name.ends_with(".metadata")
+}
+
+pub(crate) fn matches(names: &[String]) -> bool {
+    names
+        .iter()
+        .any(|name| name == ".metadata" || is_rank_metadata(name) || name.ends_with(".distcp"))
+}
+
+pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]) -> Result<Found> {
+    let mut saved = Saved::default();
+    for name in metadata_files(names)? {
+        let file = folder.open(name)?;
+        saved
+            .add(&file.read_all()?)
+            .map_err(|error| error.in_file(file.name()))?;
+    }
+    let extras = folder
+        .has(LIGHTNING_EXTRAS)
+        .then(|| folder.open(LIGHTNING_EXTRAS))
+        .transpose()?;
+    let mut items = Items::new(folder, &contents.spills);
+    let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len());
+    for (name, value) in saved.values {
+        let leaf = read_value(contents, &mut items, &name, value)?;
+        tree.insert(
+            &mut contents.graph,
+            &name,
+            saved.paths.get(&name).map(Vec::as_slice),
+            leaf,
+        )?;
+    }
+    if let Some(file) = extras {
+        let extras =
+            read_file(contents, &file, None).map_err(|error| error.in_file(file.name()))?;
+        tree.update(&mut contents.graph, extras.root)
+            .ok_or_else(|| corrupt!("{LIGHTNING_EXTRAS} is not a dict"))?;
+    }
+    Ok(Found::new(Format::Distributed, tree.root()))
+}
+
+/// The coordinator's file or, after a save without collectives, every rank's.
+fn metadata_files(names: &[String]) -> Result<Vec<&str>> {
+    let has = |wanted: &str| {
+        names
+            .binary_search_by(|name| name.as_str().cmp(wanted))
+            .is_ok()
+    };
+    if has(".metadata") {
+        return Ok(vec![".metadata"]);
+    }
+    let files: Vec<_> = names
+        .iter()
+        .map(String::as_str)
+        .filter(|name| is_rank_metadata(name))
+        .collect();
+    if files.is_empty() {
+        return Err(corrupt!(
+            "the distributed checkpoint is incomplete: .metadata is missing, so its save may not have finished"
+        ));
+    }
+    let writers = names.iter().filter(|name| name.ends_with(".distcp"));
+    let ranks = writers.filter_map(|name| name.strip_prefix("__")?.split('_').next()?.parse().ok());
+    match (0..files.len())
+        .chain(ranks)
+        .map(|rank| format!("__{rank}.metadata"))
+        .find(|name| !has(name))
+    {
+        Some(missing) => Err(corrupt!(
+            "the distributed checkpoint is incomplete: {missing} is missing"
+        )),
+        None => Ok(files),
+    }
+}
+
+fn read_value(
+    contents: &mut Contents,
+    items: &mut Items,
+    name: &str,
+    value: SavedValue,
+) -> Result<Id> {
+    let (dtype, shape, saved_chunks) = match value {
+        SavedValue::Object(place) => return items.locate(name, place)?.read_object(contents),
+        SavedValue::Tensor {
+            dtype,
+            shape,
+            chunks,
+        } => (dtype, shape, chunks),
+    };
+    let (layout, mut chunks) = (Layout::row_major(shape)?, Vec::new());
+    for (region, place) in saved_chunks {
+        let size = region
+            .iter()
+            .map(|range| range.len() as u64)
+            .fold(dtype.size() as u64, u64::saturating_mul);
+        let item = items.locate(name, place)?;
+        chunks.push(Chunk::new(region, move || item.read_tensor(size)));
+    }
+    let joined = Joined::new(name, dtype, layout.clone(), chunks)?;
+    Ok(contents.add(Tensor::new(
+        dtype,
+        layout,
+        Storage::Joined(Arc::new(joined)),
+    )?))
+}

@@ -1,0 +1,210 @@
+//! Tells what a source is from its content, and opens it.
+
+use std::path::Path;
+
+use tensorkeep_pickle::{Id, check_limits};
+
+use crate::error::{corrupt, unsupported};
+use crate::source::{Codec, FileSource, Folder, Span, decode_to_temporary_file};
+use crate::{Checkpoint, Contents, Format, Result, dcp, safetensors, sharded, torch};
+
+/// What a format's reader found, beside what it added to the [`Contents`].
+pub(crate) struct Found {
+    pub format: Format,
+    pub root: Id,
+    pub end: Option<u64>,
+}
+
+impl Found {
+    pub fn new(format: Format, root: Id) -> Self {
+        Self {
+            format,
+            root,
+            end: None,
+        }
+    }
+}
+
+/// Opens a file or a folder. Reads no tensor data, unless the whole file is compressed or one pickle.
+pub fn open_path(path: &Path) -> Result<Checkpoint> {
+    assemble(|contents| read_path(contents, path)).map_err(|error| error.in_file(path.display()))
+}
+
+pub fn open_source(source: &Span) -> Result<Checkpoint> {
+    assemble(|contents| read_file(contents, source, None))
+        .map_err(|error| error.in_file(source.name()))
+}
+
+fn assemble(read: impl FnOnce(&mut Contents) -> Result<Found>) -> Result<Checkpoint> {
+    let mut contents = Contents::default();
+    let Found { format, root, end } = read(&mut contents)?;
+    check_limits(&contents.graph, root)?;
+    Ok(Checkpoint {
+        format,
+        contents,
+        root,
+        end,
+    })
+}
+
+fn read_path(contents: &mut Contents, path: &Path) -> Result<Found> {
+    if path.is_dir() {
+        return read_folder(contents, Folder::new(path));
+    }
+    // A set is saved under the name of the one file that it stands for.
+    let index = sharded::index_path(path);
+    let path = if !path.exists() && index.is_file() {
+        &index
+    } else {
+        path
+    };
+    let source = FileSource::open(path, true)?;
+    read_file(contents, &source, path.parent().map(Folder::new))
+        .map_err(|error| error.in_file(source.name()))
+}
+
+/// `beside` is where the shards are, should the file be an index.
+pub(crate) fn read_file(
+    contents: &mut Contents,
+    source: &Span,
+    beside: Option<Folder>,
+) -> Result<Found> {
+    let head = source.read_prefix(512)?;
+    if head.starts_with(b"\x1f\x8b\x08") && !safetensors::matches(&head) {
+        let inner = decode_to_temporary_file(source, Codec::Gzip)?;
+        let found = read_uncompressed(contents, &inner, &inner.read_prefix(512)?, beside)?;
+        return Ok(Found { end: None, ..found });
+    }
+    read_uncompressed(contents, source, &head, beside)
+}
+
+fn read_uncompressed(
+    contents: &mut Contents,
+    source: &Span,
+    head: &[u8],
+    beside: Option<Folder>,
+) -> Result<Found> {
+    let found = match head {
+        [] => Err(corrupt!("the file is empty")),
+        _ if safetensors::matches(head) => safetensors::read(contents, source),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => torch::read_zip(contents, source),
+        [0x80, 2..=5, ..] => torch::read_pickles(contents, source),
+        _ if head.get(257..262) == Some(b"ustar") => torch::read_tar(contents, source),
+        _ if sharded::matches(head) => sharded::read(contents, source, beside),
+        _ => match describe_other(head) {
+            Some(what) => Err(unsupported!(
+                "it is not a checkpoint that can be opened, but {what}"
+            )),
+            None if torch::starts_early_pickle(source)? => torch::read_pickles(contents, source),
+            None if head.len() < 9 => Err(corrupt!(
+                "the file is truncated, or no checkpoint: it has {} bytes",
+                head.len()
+            )),
+            None => Err(unsupported!(
+                "the format is not recognised; it starts with \"{}\"",
+                head[..9].escape_ascii()
+            )),
+        },
+    }?;
+    source.source().check_unchanged()?;
+    Ok(found)
+}
+
+/// What people mistake for checkpoints.
+fn describe_other(head: &[u8]) -> Option<&'static str> {
+    const SIGNATURES: &[(&[u8], &str)] = &[
+        (
+            b"version https://git-lfs",
+            "a Git LFS pointer; run `git lfs pull` to fetch the real file",
+        ),
+        (
+            b"<?xml",
+            "an XML document, probably the error page of a failed download",
+        ),
+        (b"<", "an HTML page, probably from a failed download"),
+        (b"GGUF", "a GGUF file"),
+        (b"\x89HDF", "an HDF5 file"),
+        (b"\x93NUMPY", "a NumPy .npy file"),
+        (b"\x1f\x8b", "a gzip file inside a gzip file"),
+        (b"\x28\xb5\x2f\xfd", "a zstd file; decompress it first"),
+        (b"BZh", "a bzip2 file; decompress it first"),
+        (b"\xfd7zXZ", "an xz file; decompress it first"),
+        (b"7z\xbc\xaf", "a 7z archive; extract it first"),
+        (b"Rar!", "a RAR archive; extract it first"),
+        (
+            &[0; 16],
+            "a file that starts with zeros, probably an incomplete download or write",
+        ),
+    ];
+    let text = head
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(head)
+        .trim_ascii_start();
+    SIGNATURES
+        .iter()
+        .find(|(signature, _)| text.starts_with(signature))
+        .map(|&(_, what)| what)
+}
+
+fn read_folder(contents: &mut Contents, mut folder: Folder) -> Result<Found> {
+    let names = folder.list()?;
+    if dcp::matches(&names) {
+        return dcp::read(contents, folder, &names);
+    }
+    if folder.has("data.pkl") {
+        return torch::read_unzipped(contents, folder);
+    }
+    let name = main_file(&folder, &names)?;
+    if folder.has(&format!("{name}/data.pkl")) {
+        return torch::read_unzipped(contents, Folder::new(&folder.path().join(name)));
+    }
+    let source = folder.open(name)?;
+    read_file(contents, &source, Some(folder)).map_err(|error| error.in_file(source.name()))
+}
+
+/// The checkpoint among a folder's names, preferred as `transformers` prefers them.
+fn main_file<'a>(folder: &Folder, names: &'a [String]) -> Result<&'a str> {
+    const CUSTOMARY: [&str; 4] = [
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ];
+    const SUFFIXES: [&str; 6] = [".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tk"];
+    let visible = || {
+        names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !name.starts_with('.'))
+    };
+    if let Some(name) = CUSTOMARY
+        .iter()
+        .find_map(|&wanted| visible().find(|&name| name == wanted))
+    {
+        return Ok(name);
+    }
+    let mut candidates: Vec<_> = visible()
+        .filter(|name| name.ends_with(sharded::INDEX_SUFFIX))
+        .collect();
+    if candidates.is_empty() {
+        let is_unzipped = |name: &str| folder.has(&format!("{name}/data.pkl"));
+        candidates
+            .extend(visible().filter(|name| {
+                SUFFIXES.iter().any(|end| name.ends_with(end)) || is_unzipped(name)
+            }));
+        if let Some(shard) = candidates.iter().find(|name| name.contains("-of-0")) {
+            return Err(corrupt!(
+                "the folder has shards such as {shard:?}, but their index.json is missing"
+            ));
+        }
+    }
+    match candidates[..] {
+        [only] => Ok(only),
+        [] if names.is_empty() => Err(unsupported!("the folder is empty")),
+        [] => Err(unsupported!("the folder holds no checkpoint")),
+        _ => Err(unsupported!(
+            "the folder holds several checkpoints; name one of {:?}",
+            &candidates[..candidates.len().min(8)]
+        )),
+    }
+}

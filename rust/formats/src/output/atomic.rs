@@ -1,0 +1,124 @@
+//! Replaces a file whole or not at all: stage beside it, sync, rename, sync the folder.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tensorkeep_kernels::interrupt;
+
+use super::{Disk, DiskFile, Draft, Sink};
+use crate::{Error, Progress, Result};
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+}
+
+/// Writes `draft` as the file `target`, through any symbolic link.
+///
+/// When it returns with `durable` set, the file survives a power cut.
+pub fn save(
+    disk: &dyn Disk,
+    target: &Path,
+    draft: &dyn Draft,
+    durable: bool,
+    progress: &Progress,
+) -> Result<()> {
+    let named = |error| Error::from(error).in_file(target.display());
+    let target = disk.resolve(target).map_err(named)?;
+    progress.expect(draft.work());
+    Staged::write(disk, &target, draft, durable, progress)?.rename()?;
+    if durable {
+        disk.sync_folder(folder_of(&target)).map_err(named)
+    } else {
+        Ok(())
+    }
+}
+
+/// A complete file that does not have its final name yet. Dropping it removes it.
+pub struct Staged<'a> {
+    disk: &'a dyn Disk,
+    file: Box<dyn DiskFile>,
+    path: Option<PathBuf>,
+    target: PathBuf,
+}
+
+impl<'a> Staged<'a> {
+    pub fn write(
+        disk: &'a dyn Disk,
+        target: &Path,
+        draft: &dyn Draft,
+        durable: bool,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let named = |error: Error| error.in_file(target.display());
+        // The process id goes in too, since a forked child inherits the random state.
+        let path = folder_of(target).join(format!(
+            ".tensorkeep-{:016x}.tmp",
+            RandomState::new().hash_one(std::process::id())
+        ));
+        let file = disk
+            .create(&path, target, durable)
+            .map_err(|error| named(error.into()))?;
+        let staged = Self {
+            disk,
+            file,
+            path: Some(path),
+            target: target.to_owned(),
+        };
+        draft.write(&staged, progress).map_err(named)?;
+        if durable {
+            staged.file.sync().map_err(|error| named(error.into()))?;
+        }
+        interrupt::check()?;
+        Ok(staged)
+    }
+
+    /// Puts the file in its place. Only a sync of the folder makes that durable.
+    pub fn rename(mut self) -> Result<()> {
+        if let Some(path) = &self.path {
+            let renamed = self
+                .file
+                .link()
+                .and_then(|()| self.disk.rename(path, &self.target));
+            renamed.map_err(|error| Error::from(error).in_file(self.target.display()))?;
+        }
+        self.path = None;
+        Ok(())
+    }
+}
+
+impl Sink for Staged<'_> {
+    fn reserve(&self, size: u64) -> Result<()> {
+        Ok(self.file.reserve(size)?)
+    }
+
+    fn block_size(&self) -> usize {
+        self.file.block_size()
+    }
+
+    fn is_positional(&self) -> bool {
+        true
+    }
+
+    fn write_at(&self, mut offset: u64, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            match self.file.write_at(offset, bytes) {
+                Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
+                Ok(written) => (offset, bytes) = (offset + written as u64, &bytes[written..]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if let Some(path) = &self.path {
+            _ = self.disk.remove(path);
+        }
+    }
+}

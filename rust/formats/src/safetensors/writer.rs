@@ -1,0 +1,102 @@
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use serde_json::{Map, json};
+use tensorkeep_kernels::DType;
+
+use super::{DTYPES, METADATA_KEY, MOST_HEADER};
+use crate::error::{invalid, over_limit};
+use crate::output::{Piece, Sequence};
+use crate::{Entry, Metadata, Result, Storage, Tensor};
+
+/// Ties and zero strides are written out in full. This bounds what a small file can turn into.
+const MOST_GROWTH: u64 = 1024;
+const ALWAYS_ALLOWED: u64 = 4 << 30;
+
+/// The file that holds these tensors, with the real floating-point ones cast to `cast`.
+///
+/// The header keeps the given order. The data is widest first, which aligns every tensor.
+pub fn draft(
+    entries: &[(String, Entry)],
+    metadata: &Metadata,
+    cast: Option<DType>,
+) -> Result<Sequence> {
+    let tensors: Vec<_> = entries
+        .iter()
+        .map(|(_, entry)| (&entry.tensor, entry.dtype_after(cast)))
+        .collect();
+    let mut order: Vec<_> = (0..tensors.len()).collect();
+    order.sort_by_key(|&index| Reverse(tensors[index].1.size()));
+    let (mut offsets, mut end) = (vec![[0; 2]; tensors.len()], 0_u64);
+    for &index in &order {
+        let (tensor, dtype) = tensors[index];
+        offsets[index] = [end, end.saturating_add(tensor.size_as(dtype) as u64)];
+        end = offsets[index][1];
+    }
+    check_growth(&tensors, end)?;
+
+    let mut header = Map::new();
+    if !metadata.is_empty() {
+        header.insert(METADATA_KEY.into(), json!(metadata));
+    }
+    for (((name, _), &(tensor, dtype)), offsets) in entries.iter().zip(&tensors).zip(offsets) {
+        let (code, shape) = describe(name, tensor, dtype)?;
+        let described = json!({"dtype": code, "shape": shape, "data_offsets": offsets});
+        if name == METADATA_KEY || header.insert(name.clone(), described).is_some() {
+            return Err(invalid!(
+                "safetensors cannot hold a tensor named {name:?}: the name is taken"
+            ));
+        }
+    }
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    if header.len() as u64 > MOST_HEADER {
+        return Err(invalid!(
+            "safetensors cannot hold a header of {} bytes; write shards",
+            header.len()
+        ));
+    }
+
+    let mut file = Sequence::default();
+    file.put(&(header.len() as u64).to_le_bytes());
+    file.put(&header);
+    for (tensor, dtype) in order.into_iter().map(|index| tensors[index]) {
+        file.push(Piece::tensor(tensor.clone(), dtype)?);
+    }
+    Ok(file)
+}
+
+fn describe(name: &str, tensor: &Tensor, dtype: DType) -> Result<(&'static str, Vec<usize>)> {
+    let refuse = |what: &str| invalid!("safetensors cannot hold {name:?}: it {what}");
+    if matches!(tensor.storage(), Storage::Absent) {
+        return Err(refuse("is a meta tensor, which has no data"));
+    }
+    let known = DTYPES.iter().find(|&&(_, known)| known == dtype);
+    let (code, _) =
+        known.ok_or_else(|| refuse(&format!("has the dtype {dtype}, which the format lacks")))?;
+    let mut shape = tensor.layout().shape().to_vec();
+    if dtype == DType::Float4E2M1FnX2 {
+        *shape
+            .last_mut()
+            .ok_or_else(|| refuse("is a packed pair with no dimension"))? *= 2;
+    }
+    Ok((code, shape))
+}
+
+fn check_growth(tensors: &[(&Tensor, DType)], size: u64) -> Result<()> {
+    let mut seen = HashSet::new();
+    let stored = tensors
+        .iter()
+        .map(|(tensor, _)| match tensor.storage().id() {
+            Some(id) if seen.insert(id) => tensor.storage().size().unwrap_or(0),
+            Some(_) => 0,
+            None => tensor.size_as(tensor.dtype()) as u64,
+        });
+    let stored = stored.fold(0, u64::saturating_add);
+    if size > stored.saturating_mul(MOST_GROWTH).max(ALWAYS_ALLOWED) {
+        return Err(over_limit!(
+            "shared views expand {stored} stored bytes into {size}; the limit is {MOST_GROWTH} times"
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Random access to compressed streams, which are decoded when first read.
+
+use std::collections::VecDeque;
+use std::io::{BufReader, Read, Write};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use tensorkeep_buffer::Buffer;
+use tensorkeep_kernels::interrupt;
+
+use super::{ByteSource, FileSource, Span};
+use crate::error::{corrupt, over_limit};
+use crate::{Error, Result};
+
+const MOST_IN_MEMORY: u64 = 1 << 20;
+const MOST_KEPT: usize = 32;
+const STEP: u64 = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Codec {
+    Deflate,
+    Gzip,
+    Zstd,
+}
+
+impl Codec {
+    pub fn reader(self, encoded: &Span) -> Result<Box<dyn Read>> {
+        let input =
+            BufReader::with_capacity(encoded.size().clamp(1, STEP) as usize, encoded.reader());
+        Ok(match self {
+            Codec::Deflate => Box::new(flate2::bufread::DeflateDecoder::new(input)),
+            Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+        })
+    }
+}
+
+/// Keeps a checkpoint's most recently decoded streams, and so bounds their memory and files.
+#[derive(Clone, Default)]
+pub struct Spills(Arc<Mutex<VecDeque<Arc<dyn ByteSource>>>>);
+
+impl Spills {
+    fn keep(&self, spill: Arc<dyn ByteSource>) {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.truncate(MOST_KEPT - 1);
+        kept.push_front(spill);
+    }
+}
+
+pub struct Decoded {
+    encoded: Span,
+    codec: Codec,
+    size: u64,
+    spills: Spills,
+    spill: Mutex<Option<Weak<dyn ByteSource>>>,
+}
+
+impl Decoded {
+    /// For a stream whose container declares its size. Decodes nothing yet.
+    pub fn with_size(encoded: Span, codec: Codec, size: u64, spills: &Spills) -> Span {
+        let name = encoded.name().clone();
+        Span::new(
+            Self {
+                encoded,
+                codec,
+                size,
+                spills: spills.clone(),
+                spill: Mutex::default(),
+            },
+            name,
+        )
+    }
+
+    /// Decodes at once to learn the size, which may not pass `limit`.
+    pub fn with_limit(encoded: Span, codec: Codec, limit: u64, spills: &Spills) -> Result<Span> {
+        let (name, spill) = (encoded.name().clone(), decode(&encoded, codec, limit)?);
+        let (size, weak) = (spill.size(), Mutex::new(Some(Arc::downgrade(&spill))));
+        spills.keep(spill);
+        Ok(Span::new(
+            Self {
+                encoded,
+                codec,
+                size,
+                spills: spills.clone(),
+                spill: weak,
+            },
+            name,
+        ))
+    }
+
+    fn spill(&self) -> Result<Arc<dyn ByteSource>> {
+        let mut slot = self.spill.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(spill) = slot.as_ref().and_then(Weak::upgrade) {
+            return Ok(spill);
+        }
+        let spill = decode(&self.encoded, self.codec, self.size)?;
+        if spill.size() != self.size {
+            return Err(corrupt!(
+                "compressed data gives {} bytes where {} are declared",
+                spill.size(),
+                self.size
+            ));
+        }
+        *slot = Some(Arc::downgrade(&spill));
+        self.spills.keep(spill.clone());
+        Ok(spill)
+    }
+}
+
+impl ByteSource for Decoded {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()> {
+        self.spill()?.read_at(offset, dst)
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        self.encoded.source().check_unchanged()
+    }
+
+    fn is_concurrent(&self) -> bool {
+        self.encoded.source().is_concurrent()
+    }
+}
+
+/// For a whole compressed file, which is decoded once and then read like any other.
+pub fn decode_to_temporary_file(encoded: &Span, codec: Codec) -> Result<Span> {
+    let file = spill_to_file(Vec::new(), &mut codec.reader(encoded)?, u64::MAX)?;
+    Ok(Span::new(file, encoded.name().clone()))
+}
+
+fn decode(encoded: &Span, codec: Codec, limit: u64) -> Result<Arc<dyn ByteSource>> {
+    let (mut stream, mut start) = (codec.reader(encoded)?, Vec::new());
+    let most = limit.min(MOST_IN_MEMORY);
+    read_step(&mut stream, most + 1, &mut start)?;
+    Ok(if start.len() as u64 <= most {
+        Arc::new(Buffer::from(start))
+    } else {
+        Arc::new(spill_to_file(start, &mut stream, limit)?)
+    })
+}
+
+fn spill_to_file(mut block: Vec<u8>, stream: &mut dyn Read, limit: u64) -> Result<FileSource> {
+    let in_temporary = |error| Error::from(error).in_file(std::env::temp_dir().display());
+    let (mut file, mut size) = (tempfile::tempfile().map_err(in_temporary)?, 0);
+    loop {
+        size += block.len() as u64;
+        if size > limit {
+            return Err(over_limit!(
+                "compressed data expands past the limit of {limit} bytes that its size sets"
+            ));
+        }
+        file.write_all(&block).map_err(in_temporary)?;
+        interrupt::check()?;
+        block.clear();
+        if read_step(stream, STEP, &mut block)? == 0 {
+            return FileSource::new(file);
+        }
+    }
+}
+
+fn read_step(stream: &mut dyn Read, len: u64, block: &mut Vec<u8>) -> Result<usize> {
+    stream
+        .take(len)
+        .read_to_end(block)
+        .map_err(|error| Error::from_decoder(error, "compressed data"))
+}

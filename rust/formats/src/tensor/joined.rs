@@ -1,0 +1,267 @@
+//! One row-major tensor made of the chunks that several ranks saved.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use tensorkeep_kernels::{DType, copy_strided};
+
+use super::layout::{boxes, row_major_strides};
+use super::storage::next_id;
+use super::{Layout, Pass, Record, Tensor};
+use crate::Result;
+use crate::error::{corrupt, over_limit};
+
+const MOST_SPLIT_DIMENSIONS: usize = 8;
+
+type Region = Vec<Range<usize>>;
+
+/// A box of the whole tensor's indices, and a way to open the tensor that holds it.
+pub struct Chunk {
+    region: Region,
+    open: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+    tensor: OnceLock<Tensor>,
+}
+
+impl Chunk {
+    pub fn new(region: Region, open: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
+        Self {
+            region,
+            open: Box::new(open),
+            tensor: OnceLock::new(),
+        }
+    }
+
+    fn rows(&self) -> Range<usize> {
+        self.region.first().cloned().unwrap_or(0..1)
+    }
+}
+
+pub struct Joined {
+    id: u64,
+    name: String,
+    dtype: DType,
+    layout: Layout,
+    /// Sorted by first row.
+    chunks: Vec<Chunk>,
+    most_rows: usize,
+}
+
+impl Joined {
+    /// Fails unless the chunks cover the tensor exactly. Replicas of a chunk count once.
+    pub fn new(name: &str, dtype: DType, layout: Layout, mut chunks: Vec<Chunk>) -> Result<Self> {
+        let shape = layout.shape();
+        chunks.retain(|chunk| !chunk.region.iter().any(Range::is_empty));
+        for Chunk { region, .. } in &chunks {
+            if region.len() != shape.len()
+                || region
+                    .iter()
+                    .zip(shape)
+                    .any(|(range, &len)| range.end > len)
+            {
+                return Err(corrupt!(
+                    "chunk {region:?} of tensor {name:?} lies outside its shape {shape:?}"
+                ));
+            }
+        }
+        let corner = |chunk: &Chunk| {
+            chunk
+                .region
+                .iter()
+                .map(|range| range.start)
+                .collect::<Vec<_>>()
+        };
+        chunks.sort_by_cached_key(corner);
+        chunks.dedup_by(|a, b| a.region == b.region);
+        check_coverage(name, &layout, &chunks)?;
+        let most_rows = chunks
+            .iter()
+            .map(|chunk| chunk.rows().len())
+            .max()
+            .unwrap_or(0);
+        Ok(Self {
+            id: next_id(),
+            name: name.into(),
+            dtype,
+            layout,
+            chunks,
+            most_rows,
+        })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.layout.numel() * self.dtype.size()) as u64
+    }
+
+    fn open<'a>(&self, chunk: &'a Chunk) -> Result<&'a Tensor> {
+        if let Some(tensor) = chunk.tensor.get() {
+            return Ok(tensor);
+        }
+        let tensor = (chunk.open)().map_err(|error| error.in_storage(self.id))?;
+        let (dtype, shape) = (tensor.dtype(), tensor.layout().shape());
+        if dtype != self.dtype
+            || !chunk
+                .region
+                .iter()
+                .map(Range::len)
+                .eq(shape.iter().copied())
+        {
+            let Self {
+                name,
+                dtype: declared,
+                ..
+            } = self;
+            let region = &chunk.region;
+            return Err(corrupt!(
+                "chunk {region:?} of the {declared} tensor {name:?} holds {dtype} of shape {shape:?}"
+            ));
+        }
+        tensor.check_readable(dtype)?;
+        tensor.storage().for_each_record(&mut |record| {
+            record.belongs_to(self.id);
+            Ok(())
+        })?;
+        Ok(chunk.tensor.get_or_init(|| tensor))
+    }
+
+    pub(super) fn for_each_record(
+        &self,
+        visit: &mut dyn FnMut(&Arc<Record>) -> Result<()>,
+    ) -> Result<()> {
+        self.chunks
+            .iter()
+            .try_for_each(|chunk| self.open(chunk)?.storage().for_each_record(visit))
+    }
+
+    pub(super) fn read(&self, pass: &Pass, offset: u64, dst: &mut [u8]) -> Result<()> {
+        let (width, strides) = (self.dtype.size(), self.layout.strides());
+        let first = offset as usize / width;
+        for (position, wanted) in boxes(self.layout.shape(), first..first + dst.len() / width) {
+            for chunk in self.chunks_in(wanted.first().cloned().unwrap_or(0..1)) {
+                let overlap =
+                    |(a, b): (&Range<usize>, &Range<usize>)| a.start.max(b.start)..a.end.min(b.end);
+                let shared: Region = wanted.iter().zip(&chunk.region).map(overlap).collect();
+                if !shared.iter().any(Range::is_empty) {
+                    let start =
+                        position - first + self.layout.select(&relative(&shared, &wanted)).offset();
+                    let part = relative(&shared, &chunk.region);
+                    read_part(
+                        self.open(chunk)?,
+                        pass,
+                        &part,
+                        &mut dst[start * width..],
+                        strides,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// At least the chunks that have any of `rows`.
+    fn chunks_in(&self, rows: Range<usize>) -> &[Chunk] {
+        let start = self
+            .chunks
+            .partition_point(|chunk| chunk.rows().start + self.most_rows <= rows.start);
+        let end = self
+            .chunks
+            .partition_point(|chunk| chunk.rows().start < rows.end);
+        &self.chunks[start..end]
+    }
+}
+
+fn relative(inner: &[Range<usize>], outer: &[Range<usize>]) -> Region {
+    inner
+        .iter()
+        .zip(outer)
+        .map(|(inner, outer)| inner.start - outer.start..inner.end - outer.start)
+        .collect()
+}
+
+fn read_part(
+    chunk: &Tensor,
+    pass: &Pass,
+    part: &[Range<usize>],
+    dst: &mut [u8],
+    dst_strides: &[usize],
+) -> Result<()> {
+    if !(chunk.conj || chunk.neg || chunk.big_endian) {
+        return chunk.gather(pass, part, dst, dst_strides);
+    }
+    let shape: Vec<_> = part.iter().map(Range::len).collect();
+    let (width, strides) = (chunk.dtype().size(), row_major_strides(&shape));
+    let mut values = vec![0; shape.iter().product::<usize>() * width];
+    chunk.gather(pass, part, &mut values, &strides)?;
+    chunk.decode(&mut values);
+    copy_strided(&shape, width, &values, &strides, dst, dst_strides);
+    Ok(())
+}
+
+/// A box is the signed sum of the orthants at its corners. So boxes tile the whole exactly when
+/// their signed corners cancel down to the whole's own, which takes linear time to see.
+fn check_coverage(name: &str, layout: &Layout, chunks: &[Chunk]) -> Result<()> {
+    let shape = layout.shape();
+    let volume = |chunk: &Chunk| chunk.region.iter().map(Range::len).product::<usize>();
+    let (held, total) = (
+        chunks.iter().map(volume).fold(0, usize::saturating_add),
+        layout.numel(),
+    );
+    if held < total {
+        return Err(corrupt!(
+            "tensor {name:?} has a gap: its chunks cover only {held} of its {total} elements"
+        ));
+    }
+    if chunks.len() <= 1 {
+        return Ok(());
+    }
+    let is_split = |&index: &usize| {
+        chunks
+            .iter()
+            .any(|chunk| chunk.region[index].len() != shape[index])
+    };
+    let split: Vec<usize> = (0..shape.len()).filter(is_split).collect();
+    if split.len() > MOST_SPLIT_DIMENSIONS {
+        return Err(over_limit!(
+            "tensor {name:?} is split along more than the limit of {MOST_SPLIT_DIMENSIONS} dimensions"
+        ));
+    }
+    let mut corners = HashMap::<usize, i64>::new();
+    let whole: Region = shape.iter().map(|&len| 0..len).collect();
+    for (region, weight) in chunks
+        .iter()
+        .map(|chunk| (&chunk.region, 1))
+        .chain([(&whole, -1)])
+    {
+        for ends in 0_u32..1 << split.len() {
+            // An orthant that starts on the far edge holds no element.
+            let position = split
+                .iter()
+                .enumerate()
+                .try_fold(0, |position, (bit, &index)| {
+                    let at = if ends >> bit & 1 == 1 {
+                        region[index].end
+                    } else {
+                        region[index].start
+                    };
+                    (at < shape[index]).then(|| position + at * layout.strides()[index])
+                });
+            if let Some(position) = position {
+                *corners.entry(position).or_default() += if ends.count_ones() % 2 == 0 {
+                    weight
+                } else {
+                    -weight
+                };
+            }
+        }
+    }
+    if corners.values().any(|&sum| sum != 0) {
+        return Err(corrupt!(
+            "the chunks of tensor {name:?} overlap or leave a gap"
+        ));
+    }
+    Ok(())
+}

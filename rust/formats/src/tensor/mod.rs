@@ -1,0 +1,16 @@
+//! Tensors as views over storages, read in row-major order.
+
+mod gather;
+mod joined;
+mod layout;
+mod pass;
+mod record;
+mod storage;
+mod view;
+
+pub(crate) use joined::{Chunk, Joined};
+pub use layout::Layout;
+pub use pass::{Pass, Verify};
+pub use record::Record;
+pub use storage::Storage;
+pub use view::Tensor;

@@ -1,0 +1,175 @@
+//! Checksums that are computed while the data is read for its real purpose.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crc32fast::Hasher;
+
+use super::Record;
+use crate::{Result, schedule};
+
+const BLOCK: u64 = 512 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verify {
+    Never,
+    /// Checks the records that were read whole.
+    WholeRecords,
+    /// Checks every record that was touched, and reads the rest of it to do so.
+    Always,
+}
+
+/// One operation's reads, in any order and from any thread. What was read may be trusted only
+/// after [`finish`](Self::finish).
+pub struct Pass {
+    verify: Verify,
+    touched: Mutex<BTreeMap<u64, Touched>>,
+}
+
+struct Touched {
+    record: Arc<Record>,
+    bytes_read: u64,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    offset: u64,
+    len: u64,
+    crc: Option<u32>,
+}
+
+impl Pass {
+    pub fn new(verify: Verify) -> Self {
+        Self {
+            verify,
+            touched: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn read(&self, record: &Arc<Record>, offset: u64, dst: &mut [u8]) -> Result<()> {
+        record.read_at(offset, dst)?;
+        let len = dst.len() as u64;
+        let crc =
+            (self.verify != Verify::Never && record.crc().is_some()).then(|| crc32fast::hash(dst));
+        self.update(record, |touched| {
+            touched.bytes_read += len;
+            // Past this many, the pieces are tiny, and reading again beats keeping track of them.
+            if crc.is_some() && (touched.pieces.len() as u64) < 1024 + record.size() / 16384 {
+                touched.pieces.push(Piece { offset, len, crc });
+            }
+        });
+        Ok(())
+    }
+
+    /// Counts a record as used although nothing was read from it, as when it is mapped.
+    pub(crate) fn touch(&self, record: &Arc<Record>) {
+        self.update(record, |_| {});
+    }
+
+    fn update(&self, record: &Arc<Record>, change: impl FnOnce(&mut Touched)) {
+        let untouched = || Touched {
+            record: record.clone(),
+            bytes_read: 0,
+            pieces: Vec::new(),
+        };
+        change(
+            self.touched
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(record.id())
+                .or_insert_with(untouched),
+        );
+    }
+
+    /// Checks the checksums, and that no file changed meanwhile.
+    pub fn finish(&self) -> Result<()> {
+        let touched =
+            std::mem::take(&mut *self.touched.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut touched: Vec<_> = touched.into_values().collect();
+        check_unchanged(&touched)?;
+        touched.retain(
+            |Touched {
+                 record, bytes_read, ..
+             }| match self.verify {
+                Verify::Never => false,
+                Verify::WholeRecords => record.crc().is_some() && *bytes_read >= record.size(),
+                Verify::Always => record.crc().is_some(),
+            },
+        );
+        touched.iter_mut().for_each(Touched::tile);
+
+        let concurrent = touched.iter().all(|touched| touched.record.is_concurrent());
+        let unread = touched
+            .iter_mut()
+            .flat_map(|Touched { record, pieces, .. }| {
+                let record = &*record;
+                pieces
+                    .iter_mut()
+                    .filter(|piece| piece.crc.is_none())
+                    .map(move |piece| (record, piece))
+            });
+        schedule::run(
+            unread.collect::<Vec<_>>().into_iter(),
+            concurrent,
+            |(record, piece)| {
+                let mut block = vec![0; piece.len as usize];
+                record.read_at(piece.offset, &mut block)?;
+                piece.crc = Some(crc32fast::hash(&block));
+                Ok(())
+            },
+        )?;
+        touched.iter().try_for_each(Touched::check)
+    }
+}
+
+fn check_unchanged(touched: &[Touched]) -> Result<()> {
+    let mut seen = HashSet::new();
+    for Touched { record, .. } in touched {
+        let span = record.span()?;
+        if seen.insert(Arc::as_ptr(span.source()).cast::<()>()) {
+            span.source()
+                .check_unchanged()
+                .map_err(|error| error.in_file(span.name()).in_storage(record.storage_id()))?;
+        }
+    }
+    Ok(())
+}
+
+impl Touched {
+    /// Makes the pieces cover the record exactly: drops overlaps, and adds unread pieces in the gaps.
+    fn tile(&mut self) {
+        self.pieces.sort_unstable_by_key(|piece| piece.offset);
+        let end = Piece {
+            offset: self.record.size(),
+            len: 0,
+            crc: Some(0),
+        };
+        let mut covered = 0;
+        for piece in std::mem::take(&mut self.pieces).into_iter().chain([end]) {
+            while covered < piece.offset {
+                let len = BLOCK.min(piece.offset - covered);
+                self.pieces.push(Piece {
+                    offset: covered,
+                    len,
+                    crc: None,
+                });
+                covered += len;
+            }
+            if piece.offset == covered && piece.len > 0 {
+                covered += piece.len;
+                self.pieces.push(piece);
+            }
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let mut whole = Hasher::new();
+        for piece in &self.pieces {
+            whole.combine(&Hasher::new_with_initial_len(
+                piece.crc.unwrap_or_default(),
+                piece.len,
+            ));
+        }
+        self.record.check(whole.finalize())
+    }
+}

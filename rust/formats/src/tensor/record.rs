@@ -1,0 +1,124 @@
+use std::sync::OnceLock;
+
+use super::storage::next_id;
+use crate::source::Span;
+use crate::{Error, ErrorKind, Result};
+
+type Locate = Box<dyn Fn() -> Result<Span> + Send + Sync>;
+
+/// A run of bytes in a file, with its checksum if the file has one.
+pub struct Record {
+    id: u64,
+    /// The joined storage that this is a chunk of.
+    whole: OnceLock<u64>,
+    name: String,
+    size: u64,
+    crc: Option<u32>,
+    concurrent: bool,
+    span: OnceLock<Span>,
+    locate: Option<Locate>,
+}
+
+impl Record {
+    pub fn new(name: String, span: Span, crc: Option<u32>) -> Self {
+        let (size, concurrent) = (span.size(), span.source().is_concurrent());
+        Self {
+            id: next_id(),
+            whole: OnceLock::new(),
+            name,
+            size,
+            crc,
+            concurrent,
+            span: span.into(),
+            locate: None,
+        }
+    }
+
+    /// A record inside `container` whose place takes a read to find, which opening should not pay for.
+    pub fn deferred(
+        name: String,
+        size: u64,
+        crc: Option<u32>,
+        container: &Span,
+        locate: impl Fn() -> Result<Span> + Send + Sync + 'static,
+    ) -> Self {
+        let concurrent = container.source().is_concurrent();
+        Self {
+            id: next_id(),
+            whole: OnceLock::new(),
+            name,
+            size,
+            crc,
+            concurrent,
+            span: OnceLock::new(),
+            locate: Some(Box::new(locate)),
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(super) fn belongs_to(&self, joined: u64) {
+        _ = self.whole.set(joined);
+    }
+
+    /// The storage that errors are blamed on.
+    pub(super) fn storage_id(&self) -> u64 {
+        self.whole.get().copied().unwrap_or(self.id)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn crc(&self) -> Option<u32> {
+        self.crc
+    }
+
+    pub fn is_concurrent(&self) -> bool {
+        self.concurrent
+    }
+
+    pub fn span(&self) -> Result<&Span> {
+        if let Some(span) = self.span.get() {
+            return Ok(span);
+        }
+        let locate = self
+            .locate
+            .as_ref()
+            .expect("a record has a span or a way to find it");
+        let span = locate().map_err(|error| error.in_storage(self.storage_id()))?;
+        Ok(self.span.get_or_init(|| span))
+    }
+
+    /// Reads without checking; a [`Pass`](super::Pass) does both.
+    pub(super) fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()> {
+        self.span()?
+            .read_at(offset, dst)
+            .map_err(|error| error.in_storage(self.storage_id()))
+    }
+
+    pub(crate) fn check(&self, found: u32) -> Result<()> {
+        match self.crc {
+            Some(expected) if expected != found => {
+                let error = Error::from(ErrorKind::Checksum {
+                    record: format!("record {:?}", self.name),
+                    expected,
+                    found,
+                });
+                Err(error
+                    .in_file(self.span()?.name())
+                    .in_storage(self.storage_id()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// All of the bytes, checked.
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        let bytes = self.span()?.read_all()?;
+        self.check(crc32fast::hash(&bytes))?;
+        Ok(bytes)
+    }
+}

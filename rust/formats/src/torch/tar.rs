@@ -1,0 +1,161 @@
+//! Reads torch's first format: a tar of a storage table, a tensor table and a pickle.
+
+use std::collections::HashMap;
+use std::io;
+
+use tensorkeep_pickle::{Graph, Id};
+
+use super::pickles::Pickles;
+use super::rebuild::{count, empty, rebuild, storage_class, storage_key, view_of};
+use crate::error::{corrupt, over_limit, unsupported};
+use crate::open::Found;
+use crate::source::Span;
+use crate::tensor::Record;
+use crate::{Contents, Entry, Error, Format, Layout, Result, Tensor};
+
+pub(crate) fn read_tar(contents: &mut Contents, source: &Span) -> Result<Found> {
+    let members = list(source).map_err(|error| Error::from_decoder(error, "the tar"))?;
+    let member = |wanted: &str| match members.iter().find(|(name, ..)| name == wanted) {
+        Some(&(_, offset, size)) => source.slice(offset, size),
+        None => {
+            let names: Vec<_> = members.iter().map(|(name, ..)| name).take(8).collect();
+            Err(unsupported!(
+                "it is a tar with no {wanted:?} member; if it wraps a checkpoint, extract it. It holds {names:?}"
+            ))
+        }
+    };
+    let mut tables = Tables::default();
+    tables.read_storages(&mut Pickles::new(&member("storages")?))?;
+    tables.read_tensors(&mut Pickles::new(&member("tensors")?))?;
+
+    let (start, pickle) = (contents.graph.len(), member("pickle")?);
+    let root = Pickles::new(&pickle).next(&mut contents.graph)?;
+    contents.pickled_size += pickle.size();
+    rebuild(contents, start, |graph, key| {
+        storage_key(graph, key)
+            .map(|key| tables.get(&key).cloned())
+            .transpose()
+    })?;
+    Ok(Found::new(Format::Tar, root))
+}
+
+/// Each member's name, offset and size.
+fn list(source: &Span) -> io::Result<Vec<(String, u64, u64)>> {
+    let mut archive = ::tar::Archive::new(source.reader());
+    // Raw entries: the library would read an extended header of any declared size into memory.
+    let entries = archive.entries_with_seek()?.raw(true).take(64);
+    let describe = |entry: ::tar::Entry<_>| {
+        (
+            String::from_utf8_lossy(&entry.path_bytes()).into_owned(),
+            entry.raw_file_position(),
+            entry.size(),
+        )
+    };
+    entries.map(|entry| entry.map(describe)).collect()
+}
+
+#[derive(Default)]
+struct Tables {
+    graph: Graph,
+    entries: HashMap<String, Entry>,
+}
+
+fn malformed() -> Error {
+    corrupt!("the tar's table of storages or tensors is malformed")
+}
+
+impl Tables {
+    fn get(&self, key: &str) -> Result<&Entry> {
+        self.entries
+            .get(key)
+            .ok_or_else(|| corrupt!("the tar has no storage or tensor {key:?}"))
+    }
+
+    fn key(&self, id: Id) -> Result<String> {
+        storage_key(&self.graph, id)
+            .map(String::from)
+            .ok_or_else(malformed)
+    }
+
+    fn row<const N: usize>(&self, id: Id) -> Result<[Id; N]> {
+        self.graph
+            .sequence(id)
+            .and_then(|row| row.try_into().ok())
+            .ok_or_else(malformed)
+    }
+
+    fn count(&self, id: Id) -> Result<usize> {
+        count(&self.graph, id).ok_or_else(malformed)
+    }
+
+    fn read_storages(&mut self, table: &mut Pickles) -> Result<()> {
+        let rows = table.next(&mut self.graph)?;
+        for _ in 0..self.count(rows)? {
+            let row = table.next(&mut self.graph)?;
+            let [key, location, class] = self.row(row)?;
+            let (key, (dtype, role)) = (self.key(key)?, storage_class(&self.graph, class)?);
+            let layout = Layout::row_major(vec![table.count()?])?;
+            let record = Record::new(
+                key.clone(),
+                table.take((layout.numel() * dtype.size()) as u64)?,
+                None,
+            );
+            let location = self
+                .graph
+                .str(location)
+                .filter(|&location| location != "cpu")
+                .map(Box::from);
+            self.entries.insert(
+                key,
+                Entry {
+                    role,
+                    location,
+                    ..Tensor::new(dtype, layout, record.into())?.into()
+                },
+            );
+        }
+        let views = table.next(&mut self.graph)?;
+        for &view in self.graph.sequence(views).ok_or_else(malformed)? {
+            let [key, whole, offset, len] = self.row(view)?;
+            let whole = self.get(&self.key(whole)?)?;
+            let layout = Layout::new(vec![self.count(len)?], vec![1], self.count(offset)?)?;
+            let entry = Entry {
+                role: whole.role,
+                ..view_of(whole, whole.tensor.dtype(), layout)?
+            };
+            self.entries.insert(self.key(key)?, entry);
+        }
+        Ok(())
+    }
+
+    fn read_tensors(&mut self, table: &mut Pickles) -> Result<()> {
+        let rows = table.next(&mut self.graph)?;
+        for _ in 0..self.count(rows)? {
+            let row = table.next(&mut self.graph)?;
+            let [key, storage, _class] = self.row(row)?;
+            let rank = u32::from_le_bytes(table.take(8)?.read_array(0)?);
+            if rank > 64 {
+                return Err(over_limit!(
+                    "a tensor has {rank} dimensions; the limit is 64"
+                ));
+            }
+            let mut counts = || (0..rank).map(|_| table.count()).collect::<Result<Vec<_>>>();
+            let layout = Layout::new(counts()?, counts()?, table.count()?)?;
+            let entry = match storage {
+                Id::NONE => empty(tensorkeep_kernels::DType::Float32)?,
+                _ => {
+                    let storage = self.get(&self.key(storage)?)?;
+                    let dtype = storage.tensor.dtype();
+                    // Scalars did not exist yet: rank 0 meant no elements.
+                    if rank == 0 && storage.tensor.layout().numel() == 0 {
+                        empty(dtype)?
+                    } else {
+                        view_of(storage, dtype, layout)?
+                    }
+                }
+            };
+            self.entries.insert(self.key(key)?, entry);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,32 @@
+//! Writes the zip format.
+
+use tensorkeep_kernels::DType;
+use tensorkeep_pickle::Id;
+
+use super::METADATA_RECORD;
+use super::lower::{Lowered, lower};
+use crate::output::{Piece, Sequence};
+use crate::zip::ZipWriter;
+use crate::{Contents, Result};
+
+/// The file that holds the value `root`, with its real floating-point tensors cast to `cast`.
+///
+/// There is no `.format_version` record, so torch looks each offset up instead of predicting it.
+pub fn draft(contents: Contents, root: Id, cast: Option<DType>) -> Result<Sequence> {
+    let metadata =
+        (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
+    let Lowered { pickle, storages } = lower(contents, root, cast)?;
+    let mut zip = ZipWriter::default();
+    // A fixed prefix keeps the bytes independent of the file's name.
+    let mut add = |name: &str, payload| zip.add(format!("archive/{name}"), payload);
+    add("data.pkl", Piece::Bytes(pickle));
+    add("byteorder", Piece::Bytes(b"little".into()));
+    for (key, storage) in storages.into_iter().enumerate() {
+        add(&format!("data/{key}"), storage);
+    }
+    add("version", Piece::Bytes(b"3\n".into()));
+    if let Some(json) = metadata {
+        add(METADATA_RECORD, Piece::Bytes(json.into()));
+    }
+    Ok(zip.finish())
+}

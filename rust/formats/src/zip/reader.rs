@@ -1,0 +1,230 @@
+use std::collections::HashMap;
+
+use rawzip::{CompressionMethod, ZipLocator};
+
+use super::{LOCAL_HEADER_SIZE, LOCAL_SIGNATURE};
+use crate::error::{corrupt, over_limit, unsupported};
+use crate::source::{Codec, Decoded, Span, Spills};
+use crate::tensor::Record;
+use crate::{Error, Result};
+
+/// Deflate cannot pack more than 1032 bytes into one.
+const MOST_INFLATION: u64 = 1040;
+/// For records that are parsed rather than streamed: this much, or `MOST_PARSED_INFLATION` times.
+const ALWAYS_PARSED: u64 = 16 << 20;
+const MOST_PARSED_INFLATION: u64 = 100;
+
+/// A zip's central directory. Names are looked up in lower case, with forward slashes.
+pub struct ZipReader {
+    source: Span,
+    entries: Vec<ZipEntry>,
+    /// `None` marks a name that occurs twice.
+    by_name: HashMap<String, Option<usize>>,
+    has_crcs: bool,
+    spills: Spills,
+}
+
+#[derive(Clone)]
+struct ZipEntry {
+    raw_name: Box<[u8]>,
+    header_offset: u64,
+    stored_size: u64,
+    size: u64,
+    crc: u32,
+    method: CompressionMethod,
+    encrypted: bool,
+}
+
+fn zip_error(error: rawzip::Error) -> Error {
+    match error.into_kind() {
+        rawzip::ErrorKind::IO(cause) => Error::from_decoder(cause, "the zip directory"),
+        rawzip::ErrorKind::MissingEndOfCentralDirectory => {
+            corrupt!("the zip is truncated or incomplete: the directory at its end is missing")
+        }
+        cause => corrupt!("the zip directory is damaged or truncated: {cause}"),
+    }
+}
+
+impl ZipReader {
+    pub fn open(source: &Span, spills: &Spills) -> Result<Self> {
+        // The end record is nearly always last, so a small buffer spares reading tensor data.
+        let located = ZipLocator::new().locate_in_reader(source, &mut [0; 1024], source.size());
+        let archive = located.map_err(|(_, error)| zip_error(error))?;
+        let directory_size = source.size().saturating_sub(archive.directory_offset());
+        let mut buffer = vec![0; directory_size.clamp(1024, 256 << 10) as usize];
+        let (mut listed, mut entries) = (archive.entries(&mut buffer), Vec::new());
+        while let Some(entry) = listed.next_entry().map_err(zip_error)? {
+            entries.push(ZipEntry {
+                raw_name: entry.file_path().as_bytes().into(),
+                header_offset: entry.local_header_offset(),
+                stored_size: entry.compressed_size_hint(),
+                size: entry.uncompressed_size_hint(),
+                crc: entry.crc32(),
+                method: entry.compression_method(),
+                encrypted: entry.flags().is_encrypted(),
+            });
+        }
+        // Writers without zip64 let the count wrap.
+        if entries.len() as u16 != archive.entries_hint() as u16 && archive.entries_hint() != 0xffff
+        {
+            return Err(corrupt!(
+                "the zip directory is damaged: it lists {} of {} entries",
+                entries.len(),
+                archive.entries_hint()
+            ));
+        }
+        if entries
+            .iter()
+            .map(|entry| entry.stored_size)
+            .fold(0, u64::saturating_add)
+            > source.size()
+        {
+            return Err(corrupt!(
+                "the zip is truncated or its entries overlap: they are larger than the file"
+            ));
+        }
+        let mut by_name = HashMap::with_capacity(entries.len());
+        for (index, entry) in entries.iter().enumerate() {
+            by_name
+                .entry(entry.key())
+                .and_modify(|slot| *slot = None)
+                .or_insert(Some(index));
+        }
+        let has_crcs = entries.iter().any(|entry| entry.crc != 0);
+        Ok(Self {
+            source: source.clone(),
+            entries,
+            by_name,
+            has_crcs,
+            spills: spills.clone(),
+        })
+    }
+
+    /// The names as they are looked up, in no order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
+    }
+
+    /// The first few names, for a message.
+    pub fn sample_names(&self) -> Vec<String> {
+        let names = self.entries.iter().map(ZipEntry::name);
+        names
+            .filter(|name| !name.ends_with('/') && !name.starts_with("__MACOSX"))
+            .take(8)
+            .collect()
+    }
+
+    /// Holds the names that `selected` picks against their local headers. No CRC covers a name,
+    /// so damage to one would otherwise make an optional record vanish in silence.
+    pub fn check_names(&self, selected: impl Fn(&str) -> bool) -> Result<()> {
+        let picked = self
+            .by_name
+            .iter()
+            .filter(|(key, _)| selected(key))
+            .filter_map(|(_, index)| *index);
+        picked
+            .into_iter()
+            .try_for_each(|index| self.entries[index].payload(&self.source).map(drop))
+    }
+
+    fn entry(&self, key: &str) -> Result<Option<&ZipEntry>> {
+        match self.by_name.get(key) {
+            Some(None) => Err(corrupt!("the zip has two entries named {key:?}")),
+            found => Ok(found.copied().flatten().map(|index| &self.entries[index])),
+        }
+    }
+
+    pub fn record(&self, key: &str) -> Result<Option<Record>> {
+        self.entry(key)?
+            .map(|entry| self.record_of(entry))
+            .transpose()
+    }
+
+    /// The checked bytes of a record that is to be parsed.
+    pub fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let Some(entry) = self.entry(key)? else {
+            return Ok(None);
+        };
+        let record = self.record_of(entry)?;
+        if entry.size > ALWAYS_PARSED.max(entry.stored_size.saturating_mul(MOST_PARSED_INFLATION)) {
+            return Err(over_limit!(
+                "{key:?} inflates from {} to {} bytes; the limit is {MOST_PARSED_INFLATION} times",
+                entry.stored_size,
+                entry.size
+            ));
+        }
+        record.read_all().map(Some)
+    }
+
+    fn record_of(&self, entry: &ZipEntry) -> Result<Record> {
+        let (name, size) = (entry.name(), entry.size);
+        let deflated = match entry.method {
+            _ if entry.encrypted => {
+                return Err(unsupported!(
+                    "zip entry {name:?} is protected by a password"
+                ));
+            }
+            CompressionMethod::STORE if size == entry.stored_size => false,
+            CompressionMethod::DEFLATE
+                if size <= entry.stored_size.saturating_mul(MOST_INFLATION) =>
+            {
+                true
+            }
+            CompressionMethod::STORE | CompressionMethod::DEFLATE => {
+                return Err(corrupt!(
+                    "zip entry {name:?} cannot hold {size} bytes in {}",
+                    entry.stored_size
+                ));
+            }
+            method => {
+                return Err(unsupported!(
+                    "zip entry {name:?} is compressed with method {method}; extract the zip first"
+                ));
+            }
+        };
+        let crc = self.has_crcs.then_some(entry.crc);
+        let (entry, source, spills) = (entry.clone(), self.source.clone(), self.spills.clone());
+        Ok(Record::deferred(name, size, crc, &self.source, move || {
+            let payload = entry.payload(&source)?;
+            Ok(if deflated {
+                Decoded::with_size(payload, Codec::Deflate, size, &spills)
+            } else {
+                payload
+            })
+        }))
+    }
+}
+
+impl ZipEntry {
+    fn name(&self) -> String {
+        String::from_utf8_lossy(&self.raw_name).into_owned()
+    }
+
+    fn key(&self) -> String {
+        let mut key = self.name();
+        key.make_ascii_lowercase();
+        if key.contains('\\') {
+            key.replace('\\', "/")
+        } else {
+            key
+        }
+    }
+
+    fn payload(&self, source: &Span) -> Result<Span> {
+        let mut header = vec![0; LOCAL_HEADER_SIZE as usize + self.raw_name.len()];
+        source.read_at(self.header_offset, &mut header)?;
+        let (fixed, name) = header.split_at(LOCAL_HEADER_SIZE as usize);
+        let field = |at: usize| usize::from(u16::from_le_bytes([fixed[at], fixed[at + 1]]));
+        if !fixed.starts_with(LOCAL_SIGNATURE) || field(26) != name.len() || *name != *self.raw_name
+        {
+            return Err(
+                corrupt!("the header of zip entry {:?} is damaged", self.name())
+                    .in_file(source.name()),
+            );
+        }
+        source.slice(
+            self.header_offset + (header.len() + field(28)) as u64,
+            self.stored_size,
+        )
+    }
+}
