@@ -1,9 +1,15 @@
 //! The Python extension module. Each concept registers its own classes and functions.
 
+// PyO3's `multiple-pymethods` expands to a check for an operating system that rustc does not list.
+#![allow(unexpected_cfgs)]
+
+mod checkpoint;
+mod device;
 mod dlpack;
 mod dtype;
 mod interrupt;
 mod memory;
+mod storage;
 mod threads;
 
 use pyo3::prelude::*;
@@ -12,7 +18,9 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     dtype::register(module)?;
+    checkpoint::register(module)?;
     memory::register(module)?;
+    storage::register(module)?;
     threads::register(module)?;
     Ok(())
 }

@@ -11,6 +11,7 @@ mod file;
 pub mod fork;
 mod heap;
 mod mapping;
+pub mod shared;
 
 pub use buffer::Buffer;
 pub use buffer_mut::{ALIGNMENT, AllocError, BufferMut};

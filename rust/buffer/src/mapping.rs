@@ -23,12 +23,16 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// `len` zero bytes at a multiple of `alignment`. Both are multiples of the page size.
     pub(crate) fn anonymous(len: usize, alignment: usize) -> io::Result<Self> {
+        Self::with_protection(len, alignment, READ_WRITE)
+    }
+
+    fn with_protection(len: usize, alignment: usize, protection: ProtFlags) -> io::Result<Self> {
         let padded = len
             .checked_add(alignment)
             .ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: the kernel chooses an unused address.
         let base =
-            unsafe { mm::mmap_anonymous(null_mut(), padded, READ_WRITE, MapFlags::PRIVATE) }?;
+            unsafe { mm::mmap_anonymous(null_mut(), padded, protection, MapFlags::PRIVATE) }?;
         let base = base.cast::<u8>();
         let head = base.addr().next_multiple_of(alignment) - base.addr();
         drop(Self {
@@ -73,6 +77,19 @@ impl Mapping {
             },
             head,
         ))
+    }
+
+    /// Maps the first `len` bytes of `file`, shared and writable, at a multiple of `alignment`.
+    pub(crate) fn shared(file: BorrowedFd<'_>, len: usize, alignment: usize) -> io::Result<Self> {
+        let len = len
+            .max(1)
+            .checked_next_multiple_of(page_size())
+            .ok_or(io::ErrorKind::OutOfMemory)?;
+        let mapping = Self::with_protection(len, alignment, ProtFlags::empty())?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: this replaces exactly the placeholder just made.
+        unsafe { mm::mmap(mapping.ptr.cast(), len, READ_WRITE, flags, file, 0) }?;
+        Ok(mapping)
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {

@@ -1,0 +1,71 @@
+"""Teaches `multiprocessing` to send shared storages by handle. Imported when one first exists."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from tensorkeep._native import UntypedStorage, _Segment
+from tensorkeep._storage import courier, pickling
+
+_Key = tuple[int, int, int]
+
+# One object for each segment, so that a pickle holds one handle however many storages share it.
+_travelling: weakref.WeakValueDictionary[_Key, _Segment] = weakref.WeakValueDictionary()
+
+
+def register(cls: type[UntypedStorage]) -> None:
+    ForkingPickler.register(cls, _reduce_storage)
+
+
+def possible_receivers() -> list[int]:
+    """The processes whose life keeps a named segment in transit: a worker's parent outlives it."""
+    parent = multiprocessing.parent_process()
+    return [os.getpid(), *([parent.pid] if parent and parent.pid else [])]
+
+
+def _reduce_storage(storage: UntypedStorage) -> Any:
+    location = storage._publish()
+    if location is None:
+        return storage.__reduce_ex__(4)
+    segment, offset = location
+    segment = _travelling.setdefault(segment.key, segment)
+    arguments = type(storage), segment, offset, len(storage)
+    return _rebuild_storage, arguments, pickling.state_of(storage)
+
+
+def _rebuild_storage(
+    cls: type[UntypedStorage], segment: _Segment, offset: int, nbytes: int
+) -> UntypedStorage:
+    return pickling.as_class(cls, segment.storage(offset, nbytes))
+
+
+def _reduce_segment(segment: _Segment) -> Any:
+    if segment.name is None:
+        return _receive_descriptor, (segment.key, *courier.offer(segment))
+    segment.begin_transit()
+    return _receive_name, (segment.name,)
+
+
+def _receive_descriptor(key: _Key, address: str, ticket: bytes) -> _Segment:
+    if (segment := _Segment.find(key)) is not None:
+        courier.discard(address, ticket)
+        return segment
+    descriptor = courier.fetch(address, ticket)
+    try:
+        return _Segment.from_fd(descriptor, key[2])
+    finally:
+        os.close(descriptor)
+
+
+def _receive_name(name: str) -> _Segment:
+    segment = _Segment.attach(name)
+    segment.end_transit()
+    return segment
+
+
+register(UntypedStorage)
+ForkingPickler.register(_Segment, _reduce_segment)

@@ -1,0 +1,131 @@
+//! `tensorkeep.device`, and which devices can hold a storage.
+
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyString, PyType};
+
+/// torch's device types, in the order that its hashes use.
+const TYPES: [&str; 20] = [
+    "cpu", "cuda", "mkldnn", "opengl", "opencl", "ideep", "hip", "fpga", "maia", "xla", "vulkan",
+    "metal", "xpu", "mps", "meta", "hpu", "ve", "lazy", "ipu", "mtia",
+];
+
+/// The devices that storages can live on.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Place {
+    Cpu,
+    Meta,
+}
+
+impl Place {
+    /// The place that a `device=` argument means; the CPU for `None`.
+    pub fn from_python(obj: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        obj.map_or(Ok(Self::Cpu), |obj| {
+            Self::named(Device::from_python(obj)?.kind)
+        })
+    }
+
+    pub fn named(kind: &str) -> PyResult<Self> {
+        match kind {
+            "cpu" => Ok(Self::Cpu),
+            "meta" => Ok(Self::Meta),
+            _ => Err(PyRuntimeError::new_err(format!(
+                "tensorkeep storages live on 'cpu' or 'meta', not on '{kind}'"
+            ))),
+        }
+    }
+
+    pub fn device(self) -> Device {
+        Device {
+            kind: if self == Self::Cpu { "cpu" } else { "meta" },
+            index: None,
+        }
+    }
+}
+
+/// Where a storage or a tensor lives. Equal to its torch twin.
+#[pyclass(frozen, name = "device", module = "tensorkeep")]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Device {
+    #[pyo3(get, name = "type")]
+    pub kind: &'static str,
+    #[pyo3(get)]
+    pub index: Option<u8>,
+}
+
+impl Device {
+    /// One of ours or torch's, a string such as `"cuda:1"`, or a CUDA index.
+    pub fn from_python(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok(device) = obj.cast::<Self>() {
+            Ok(*device.get())
+        } else if obj.is_exact_instance_of::<PyInt>() {
+            Self::parse(&format!("cuda:{obj}"))
+        } else if obj.is_instance_of::<PyString>()
+            || obj.get_type().fully_qualified_name()? == "torch.device"
+        {
+            Self::parse(obj.str()?.to_str()?)
+        } else {
+            Err(PyTypeError::new_err(format!(
+                "expected a device or its name, not {}",
+                obj.get_type()
+            )))
+        }
+    }
+
+    pub fn parse(text: &str) -> PyResult<Self> {
+        let invalid = || PyRuntimeError::new_err(format!("invalid device '{text}'"));
+        let (kind, index) = text
+            .split_once(':')
+            .map_or((text, None), |(kind, index)| (kind, Some(index)));
+        Ok(Self {
+            kind: TYPES
+                .into_iter()
+                .find(|known| *known == kind)
+                .ok_or_else(invalid)?,
+            index: index.map(str::parse).transpose().map_err(|_| invalid())?,
+        })
+    }
+}
+
+#[pymethods]
+impl Device {
+    #[new]
+    #[pyo3(signature = (r#type, index=None))]
+    fn new(r#type: &Bound<'_, PyAny>, index: Option<i64>) -> PyResult<Self> {
+        let device = Self::from_python(r#type)?;
+        index.map_or(Ok(device), |index| {
+            Self::parse(&format!("{}:{index}", device.__str__()))
+        })
+    }
+
+    fn __str__(&self) -> String {
+        self.index.map_or(self.kind.to_owned(), |index| {
+            format!("{}:{index}", self.kind)
+        })
+    }
+
+    fn __repr__(&self) -> String {
+        let index = self
+            .index
+            .map(|index| format!(", index={index}"))
+            .unwrap_or_default();
+        format!("device(type='{}'{index})", self.kind)
+    }
+
+    fn __eq__(&self, other: &Bound<'_, PyAny>) -> bool {
+        let is_name = other.is_instance_of::<PyString>() || other.is_instance_of::<PyInt>();
+        !is_name && Self::from_python(other).is_ok_and(|other| other == *self)
+    }
+
+    fn __hash__(&self) -> usize {
+        let kind = TYPES
+            .iter()
+            .position(|kind| *kind == self.kind)
+            .unwrap_or_default();
+        kind << 16 | usize::from(self.index.unwrap_or(u8::MAX))
+    }
+
+    fn __reduce__<'py>(slf: &Bound<'py, Self>) -> (Bound<'py, PyType>, (String,)) {
+        (slf.get_type(), (slf.get().__str__(),))
+    }
+}

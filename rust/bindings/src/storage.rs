@@ -1,0 +1,56 @@
+//! `UntypedStorage` and `TypedStorage`. What they have in common lives in their base, [`Storage`].
+
+mod block;
+mod casts;
+mod common;
+mod error;
+mod exchange;
+mod files;
+mod scalar;
+mod sharing;
+mod typed;
+mod untyped;
+
+use std::sync::Arc;
+
+use pyo3::call::PyCallArgs;
+use pyo3::prelude::*;
+use tensorkeep_kernels::DType;
+
+use block::Block;
+
+/// The common base of both storage classes: a block of memory read as one dtype.
+#[pyclass(
+    frozen,
+    subclass,
+    dict,
+    weakref,
+    name = "_StorageBase",
+    module = "tensorkeep._native"
+)]
+pub struct Storage {
+    block: Arc<Block>,
+    dtype: DType,
+}
+
+/// Calls a function of the package's Python half.
+fn call_python<'py>(
+    py: Python<'py>,
+    module: &str,
+    function: &str,
+    args: impl PyCallArgs<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    py.import(format!("tensorkeep._storage.{module}"))?
+        .getattr(function)?
+        .call1(args)
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<crate::device::Device>()?;
+    module.add_class::<Storage>()?;
+    module.add_class::<untyped::UntypedStorage>()?;
+    module.add_class::<typed::TypedStorage>()?;
+    module.add_function(wrap_pyfunction!(exchange::as_storage, module)?)?;
+    module.add_function(wrap_pyfunction!(exchange::_adopt, module)?)?;
+    sharing::register(module)
+}

@@ -1,0 +1,128 @@
+//! Storages over files, and torch's raw record format.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tensorkeep_buffer::shared::{Region, Segment};
+use tensorkeep_buffer::{Buffer, MapMode};
+
+use super::block::{Contents, Origin};
+use super::untyped::UntypedStorage;
+use super::{Storage, call_python, error, sharing};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Creates the file if need be, and removes it again if its space cannot be reserved.
+fn map_shared(path: &Path, len: usize) -> io::Result<Segment> {
+    let existed = path.symlink_metadata().is_ok();
+    let file = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(path)?;
+    Segment::from_file(file, len).inspect_err(|_| {
+        if !existed {
+            let _ = std::fs::remove_file(path);
+        }
+    })
+}
+
+#[pymethods]
+impl UntypedStorage {
+    /// Maps the first `nbytes` of a file. If `shared`, writes reach the file, which is created or
+    /// grown as needed; otherwise they stay in this process.
+    #[staticmethod]
+    #[pyo3(signature = (filename, shared=false, nbytes=0))]
+    pub(super) fn from_file<'py>(
+        filename: &Object<'py>,
+        shared: bool,
+        nbytes: i64,
+    ) -> PyResult<Bound<'py, Self>> {
+        let (py, path) = (filename.py(), filename.extract::<PathBuf>()?);
+        let len = usize::try_from(nbytes)
+            .map_err(|_| error::runtime(format!("a size cannot be negative, but is {nbytes}")))?;
+        let failed = |cause| {
+            error::system(
+                py,
+                format_args!("map {len} bytes of '{}'", path.display()),
+                cause,
+            )
+        };
+        let contents = if len == 0 {
+            Contents {
+                buffer: Buffer::default(),
+                origin: Origin::Mapped,
+            }
+        } else if shared {
+            let region = Arc::new(Region::whole(
+                py.detach(|| map_shared(&path, len)).map_err(failed)?,
+            ));
+            sharing::adopt(py, &region)?;
+            region.publish();
+            let filename = Some(Arc::new(
+                path.as_os_str().into_pyobject(py)?.into_any().unbind(),
+            ));
+            Contents {
+                buffer: region.buffer(),
+                origin: Origin::Shared { region, filename },
+            }
+        } else {
+            let buffer =
+                py.detach(|| Buffer::map_file(&File::open(&path)?, 0, len, MapMode::CopyOnWrite));
+            Contents {
+                buffer: buffer.map_err(failed)?,
+                origin: Origin::Mapped,
+            }
+        };
+        Self::create(py, contents)
+    }
+}
+
+#[pymethods]
+impl Storage {
+    /// The file that writes reach, for a storage from `from_file(shared=True)`.
+    #[getter]
+    fn filename(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        match self.block.contents().origin {
+            Origin::Shared { filename, .. } => filename.map(|name| name.clone_ref(py)),
+            _ => None,
+        }
+    }
+
+    fn _write_file(
+        slf: &Bound<'_, Self>,
+        file: &Object<'_>,
+        is_real_file: bool,
+        save_size: bool,
+        element_size: usize,
+    ) -> PyResult<()> {
+        call_python(
+            slf.py(),
+            "records",
+            "write",
+            (slf, file, is_real_file, save_size, element_size),
+        )
+        .map(drop)
+    }
+
+    fn _set_from_file<'py>(
+        slf: &Bound<'py, Self>,
+        file: &Object<'py>,
+        offset: Option<u64>,
+        is_real_file: bool,
+        element_size: usize,
+    ) -> PyResult<Object<'py>> {
+        call_python(
+            slf.py(),
+            "records",
+            "read",
+            (slf, file, offset, is_real_file, element_size),
+        )
+    }
+}

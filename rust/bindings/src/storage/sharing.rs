@@ -1,0 +1,461 @@
+//! Moving storages to shared memory, and the handles by which other processes reach them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tensorkeep_buffer::shared::{self, Access, Draft, Region, Segment, SegmentId};
+use tensorkeep_kernels::{DType, Interrupted, pool};
+
+use super::block::{Contents, Origin, bulk};
+use super::typed::TypedStorage;
+use super::untyped::UntypedStorage;
+use super::{Storage, call_python, error, scalar};
+use crate::device::Place;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Stands where torch's handles name its manager process.
+const MANAGER: &[u8] = b"tensorkeep";
+
+static BY_NAME: AtomicBool = AtomicBool::new(false);
+
+/// The segments mapped here, so that each is mapped once.
+struct Registry {
+    segments: BTreeMap<SegmentId, Weak<Segment>>,
+    prune_at: usize,
+    next_sweep: Option<Instant>,
+}
+
+/// Locked only with the GIL and never while Python code runs, so a fork finds it unlocked.
+fn registry(_: Python<'_>) -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+        segments: BTreeMap::new(),
+        prune_at: 0,
+        next_sweep: None,
+    });
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn remember(py: Python<'_>, segment: &Arc<Segment>) {
+    let mut registry = registry(py);
+    if registry.segments.len() >= registry.prune_at {
+        registry
+            .segments
+            .retain(|_, segment| segment.strong_count() > 0);
+        registry.prune_at = 2 * registry.segments.len() + 64;
+    }
+    registry
+        .segments
+        .insert(segment.id(), Arc::downgrade(segment));
+}
+
+fn mapped(py: Python<'_>, id: SegmentId) -> Option<Arc<Segment>> {
+    registry(py).segments.get(&id)?.upgrade()
+}
+
+fn deduplicated(py: Python<'_>, segment: Segment) -> Arc<Segment> {
+    let known =
+        mapped(py, segment.id()).filter(|known| known.name().is_some() || segment.name().is_none());
+    let segment = known.unwrap_or_else(|| Arc::new(segment));
+    remember(py, &segment);
+    segment
+}
+
+/// Readies the process for a shared storage: `multiprocessing` learns how to send it.
+pub fn adopt(py: Python<'_>, region: &Region) -> PyResult<()> {
+    remember(py, region.segment());
+    py.import("tensorkeep._storage.sharing").map(drop)
+}
+
+/// Removes what dead processes left behind, spending at most a twentieth of the time on it.
+fn sweep(py: Python<'_>) {
+    let start = Instant::now();
+    if registry(py).next_sweep.is_none_or(|due| start >= due) {
+        shared::remove_abandoned();
+        registry(py).next_sweep = Some(start + 20 * start.elapsed());
+    }
+}
+
+fn default_access() -> Access {
+    if BY_NAME.load(Relaxed) {
+        Access::Name
+    } else {
+        Access::Descriptor
+    }
+}
+
+struct Failure(io::Error);
+
+impl From<Interrupted> for Failure {
+    fn from(_: Interrupted) -> Self {
+        Self(io::ErrorKind::Interrupted.into())
+    }
+}
+
+/// Shared memory of `len` bytes, holding a copy of `source` if there is one.
+fn allocate(
+    py: Python<'_>,
+    len: usize,
+    source: Option<&[u8]>,
+    access: Access,
+    may_pool: bool,
+) -> PyResult<Contents> {
+    sweep(py);
+    let failed = |cause| {
+        error::system(
+            py,
+            format_args!("reserve {len} bytes of shared memory"),
+            cause,
+        )
+    };
+    let contents = if may_pool && len <= Region::LARGEST_POOLED {
+        let contents = Contents::shared(Region::new(len, access).map_err(failed)?);
+        // SAFETY: nothing else refers to the new slot yet.
+        if let Some((target, source)) = unsafe { contents.buffer.as_mut_slice() }.zip(source) {
+            target.copy_from_slice(source);
+        }
+        contents
+    } else {
+        let segment = bulk(py, len, || {
+            let mut draft = Draft::new(len, access)?;
+            pool::try_for_each(draft.parts(), |part| {
+                let range = part.range();
+                let target = part.reserve().map_err(Failure)?;
+                if let Some(source) = source {
+                    target.copy_from_slice(&source[range]);
+                }
+                Ok(())
+            })
+            .map_err(|Failure(cause)| cause)?;
+            draft.finish()
+        })?;
+        Contents::shared(Region::whole(segment.map_err(failed)?))
+    };
+    contents
+        .region()
+        .map_or(Ok(()), |region| adopt(py, region))?;
+    Ok(contents)
+}
+
+fn create<'py>(
+    size: &Object<'py>,
+    dtype: DType,
+    access: Access,
+    may_pool: bool,
+) -> PyResult<Bound<'py, UntypedStorage>> {
+    UntypedStorage::create(
+        size.py(),
+        allocate(
+            size.py(),
+            scalar::byte_len(size, dtype)?,
+            None,
+            access,
+            may_pool,
+        )?,
+    )
+}
+
+/// Where a shared storage's bytes start in its segment.
+fn offset(contents: &Contents, region: &Region) -> usize {
+    contents.buffer.as_ptr().addr() - region.segment().buffer().as_ptr().addr()
+}
+
+impl Storage {
+    /// Moves the storage to shared memory unless `suits` accepts where it is. Returns the region
+    /// and the offset in its segment, which are final if `publish` is set.
+    fn share(
+        &self,
+        py: Python<'_>,
+        access: Access,
+        may_pool: bool,
+        publish: bool,
+        suits: impl Fn(&Region, usize) -> bool,
+    ) -> PyResult<(Arc<Region>, usize)> {
+        let turn = self.block.turn(py, true)?;
+        loop {
+            let contents = self.block.contents();
+            if let Some(region) = contents
+                .region()
+                .filter(|region| suits(region, offset(&contents, region)))
+            {
+                if publish {
+                    region.publish();
+                }
+                return Ok((Arc::clone(region), offset(&contents, region)));
+            }
+            if contents.place() != Place::Cpu {
+                return Err(error::runtime("only a CPU storage can be shared"));
+            }
+            turn.relocate(py, "move the storage to shared memory", |present| {
+                allocate(
+                    py,
+                    present.len(),
+                    Some(present.buffer.as_slice()),
+                    access,
+                    may_pool,
+                )
+            })?;
+        }
+    }
+
+    fn segment(&self) -> Option<Arc<Segment>> {
+        self.block
+            .contents()
+            .region()
+            .map(|region| Arc::clone(region.segment()))
+    }
+}
+
+#[pymethods]
+impl Storage {
+    fn is_shared(&self) -> bool {
+        matches!(self.block.contents().origin, Origin::Shared { .. })
+    }
+
+    /// Moves the storage to shared memory, unless it is there already.
+    fn share_memory_(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        slf.get()
+            .share(slf.py(), default_access(), true, false, |_, _| true)?;
+        Ok(slf)
+    }
+
+    /// A descriptor, which stays the storage's own, and the size.
+    fn _share_fd_cpu_(&self, py: Python<'_>) -> PyResult<(RawFd, usize)> {
+        let alone = |region: &Region, offset| {
+            offset == 0 && region.segment().buffer().len() == self.block.len()
+        };
+        let (region, _) = self.share(py, Access::Descriptor, false, true, alone)?;
+        Ok((region.segment().fd().as_raw_fd(), self.size()))
+    }
+
+    /// The arguments of `_new_shared_filename_cpu`.
+    fn _share_filename_cpu_<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(&'static [u8], Bound<'py, PyBytes>, usize)> {
+        let (region, offset) = self.share(py, Access::Name, true, true, |region, _| {
+            region.segment().name().is_some()
+        })?;
+        let handle = format!(
+            "/{}:{offset}:{}",
+            region.segment().name().unwrap_or_default(),
+            self.block.len()
+        );
+        Ok((MANAGER, PyBytes::new(py, handle.as_bytes()), self.size()))
+    }
+
+    /// Keeps a named segment for a receiver that has yet to attach.
+    fn _shared_incref(&self, py: Python<'_>) -> PyResult<()> {
+        self.segment()
+            .map_or(Ok(()), |segment| SharedSegment(segment).begin_transit(py))
+    }
+
+    fn _shared_decref(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        slf.get()
+            .segment()
+            .map_or(Ok(()), |segment| SharedSegment(segment).end_transit())?;
+        Ok(slf)
+    }
+}
+
+#[pymethods]
+impl TypedStorage {
+    #[pyo3(signature = (size, *, device=None))]
+    fn _new_shared<'py>(
+        slf: &Bound<'py, Self>,
+        size: &Object<'py>,
+        device: Option<&Object<'py>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let dtype = slf.as_super().get().dtype;
+        let len = scalar::byte_len(size, dtype)?.into_pyobject(slf.py())?;
+        Self::wrap(&UntypedStorage::_new_shared(&len, device)?, dtype)
+    }
+}
+
+#[pymethods]
+impl UntypedStorage {
+    #[staticmethod]
+    #[pyo3(signature = (size, *, device=None))]
+    fn _new_shared<'py>(
+        size: &Object<'py>,
+        device: Option<&Object<'py>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        match Place::from_python(device)? {
+            Place::Cpu => create(size, DType::UInt8, default_access(), true),
+            place => Self::create(
+                size.py(),
+                Contents::zeroed(size.py(), scalar::byte_len(size, DType::UInt8)?, place)?,
+            ),
+        }
+    }
+
+    #[staticmethod]
+    fn _new_using_fd_cpu<'py>(size: &Object<'py>) -> PyResult<Bound<'py, Self>> {
+        create(size, DType::UInt8, Access::Descriptor, false)
+    }
+
+    #[staticmethod]
+    fn _new_using_filename_cpu<'py>(size: &Object<'py>) -> PyResult<Bound<'py, Self>> {
+        create(size, DType::UInt8, Access::Name, true)
+    }
+
+    /// Maps `size` bytes of a descriptor, which stays the caller's to close.
+    #[staticmethod]
+    fn _new_shared_fd_cpu<'py>(fd: RawFd, size: &Object<'py>) -> PyResult<Bound<'py, Self>> {
+        let (py, len) = (size.py(), scalar::byte_len(size, DType::UInt8)?);
+        SharedSegment::from_fd(py, fd, len)?.storage(py, 0, len)
+    }
+
+    #[staticmethod]
+    fn _new_shared_filename_cpu<'py>(
+        manager: &[u8],
+        handle: &[u8],
+        size: &Object<'py>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let (py, len) = (size.py(), scalar::byte_len(size, DType::UInt8)?);
+        let handle = String::from_utf8_lossy(handle);
+        let parse = || {
+            let mut fields = handle
+                .strip_prefix('/')
+                .filter(|_| manager == MANAGER)?
+                .splitn(3, ':');
+            let (name, offset, held) = (
+                fields.next()?,
+                fields.next()?.parse().ok()?,
+                fields.next()?.parse().ok()?,
+            );
+            (len <= held).then_some((name, offset))
+        };
+        let (name, offset) = parse().ok_or_else(|| {
+            error::runtime(format!(
+                "'{handle}' is not a tensorkeep handle to {len} bytes"
+            ))
+        })?;
+        SharedSegment::attach(py, name)?.storage(py, offset, len)
+    }
+
+    /// The segment and the offset in it, for a storage about to be sent; `None` unless shared.
+    fn _publish(slf: &Bound<'_, Self>) -> PyResult<Option<(SharedSegment, usize)>> {
+        let contents = slf.as_super().get().block.export(slf.py())?;
+        Ok(contents.region().map(|region| {
+            region.publish();
+            (
+                SharedSegment(Arc::clone(region.segment())),
+                offset(&contents, region),
+            )
+        }))
+    }
+}
+
+/// Keeps a segment mapped while its handle travels.
+#[pyclass(frozen, weakref, name = "_Segment", module = "tensorkeep._native")]
+struct SharedSegment(Arc<Segment>);
+
+#[pymethods]
+impl SharedSegment {
+    /// The segment with this key, if it is mapped here.
+    #[staticmethod]
+    fn find(py: Python<'_>, key: SegmentId) -> Option<Self> {
+        mapped(py, key).map(Self)
+    }
+
+    #[staticmethod]
+    fn from_fd(py: Python<'_>, fd: RawFd, len: usize) -> PyResult<Self> {
+        let failed = |cause| error::system(py, format_args!("map descriptor {fd}"), cause);
+        // SAFETY: duplicating a number that is not an open descriptor only fails.
+        let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
+        if copy < 0 {
+            return Err(failed(io::Error::last_os_error()));
+        }
+        // SAFETY: the duplicate is open and ours alone.
+        let segment =
+            Segment::from_fd(unsafe { OwnedFd::from_raw_fd(copy) }, len).map_err(failed)?;
+        Ok(Self(deduplicated(py, segment)))
+    }
+
+    #[staticmethod]
+    fn attach(py: Python<'_>, name: &str) -> PyResult<Self> {
+        let segment = Segment::attach(name)
+            .map_err(|cause| error::system(py, format_args!("attach to '{name}'"), cause))?;
+        Ok(Self(deduplicated(py, segment)))
+    }
+
+    #[getter]
+    fn key(&self) -> SegmentId {
+        self.0.id()
+    }
+
+    #[getter]
+    fn name(&self) -> Option<&str> {
+        self.0.name()
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.fd().as_raw_fd()
+    }
+
+    fn begin_transit(&self, py: Python<'_>) -> PyResult<()> {
+        Ok(self.0.begin_transit(
+            &call_python(py, "sharing", "possible_receivers", ())?.extract::<Vec<u32>>()?,
+        )?)
+    }
+
+    fn end_transit(&self) -> PyResult<()> {
+        Ok(self.0.end_transit()?)
+    }
+
+    fn storage<'py>(
+        &self,
+        py: Python<'py>,
+        offset: usize,
+        len: usize,
+    ) -> PyResult<Bound<'py, UntypedStorage>> {
+        let region = Region::received(Arc::clone(&self.0), offset..offset.saturating_add(len));
+        let region = region.ok_or_else(|| {
+            error::runtime(format!("the segment has no {len} bytes at offset {offset}"))
+        })?;
+        adopt(py, &region)?;
+        UntypedStorage::create(py, Contents::shared(region))
+    }
+}
+
+/// Chooses how storages shared from now on are reached: "file_descriptor" or "file_system".
+#[pyfunction]
+fn set_sharing_strategy(new_strategy: &str) -> PyResult<()> {
+    if !get_all_sharing_strategies().contains(new_strategy) {
+        return Err(PyValueError::new_err(format!(
+            "the strategy must be 'file_descriptor' or 'file_system', not '{new_strategy}'"
+        )));
+    }
+    BY_NAME.store(new_strategy == "file_system", Relaxed);
+    shared::remove_abandoned();
+    Ok(())
+}
+
+#[pyfunction]
+fn get_sharing_strategy() -> &'static str {
+    if default_access() == Access::Name {
+        "file_system"
+    } else {
+        "file_descriptor"
+    }
+}
+
+#[pyfunction]
+fn get_all_sharing_strategies() -> std::collections::BTreeSet<&'static str> {
+    ["file_descriptor", "file_system"].into()
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<SharedSegment>()?;
+    module.add_function(wrap_pyfunction!(set_sharing_strategy, module)?)?;
+    module.add_function(wrap_pyfunction!(get_sharing_strategy, module)?)?;
+    module.add_function(wrap_pyfunction!(get_all_sharing_strategies, module)?)
+}
