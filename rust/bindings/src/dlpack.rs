@@ -4,7 +4,7 @@ mod abi;
 mod export;
 mod import;
 
-pub use export::export;
+pub use export::{export, export_view};
 pub use import::import;
 
 /// What `__dlpack_device__` returns for CPU memory.

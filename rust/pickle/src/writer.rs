@@ -36,11 +36,19 @@ fn shared_values(graph: &Graph, root: Id) -> Vec<Slot> {
     let mut slots = vec![Slot::Unused; graph.len()];
     let mut pending = vec![root];
     while let Some(id) = pending.pop() {
-        if slots[id.index()] == Slot::Unused {
-            slots[id.index()] = Slot::UsedOnce;
+        let slot = &mut slots[id.index()];
+        if *slot == Slot::Unused {
+            *slot = Slot::UsedOnce;
             graph[id].for_each_child(|child| pending.push(child));
-        } else {
-            slots[id.index()] = Slot::Shared;
+        } else if std::mem::replace(slot, Slot::Shared) == Slot::UsedOnce {
+            // A cycle can come back to a value before it exists, and then writes its parts again.
+            match &graph[id] {
+                Node::List(_) | Node::Dict(_) => {}
+                Node::Object(object) => {
+                    pending.extend([object.args].into_iter().chain(object.kwargs))
+                }
+                node => node.for_each_child(|child| pending.push(child)),
+            }
         }
     }
     slots

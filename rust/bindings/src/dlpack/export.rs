@@ -24,6 +24,19 @@ pub fn export(
     versioned: bool,
     copied: bool,
 ) -> PyResult<Bound<'_, PyAny>> {
+    let layout = (&[buffer.len() / dtype.size()][..], &[1][..]);
+    export_view(py, buffer, dtype, layout, versioned, copied)
+}
+
+/// As [`export`], with a shape and strides that must stay inside `buffer`.
+pub fn export_view<'py>(
+    py: Python<'py>,
+    buffer: Buffer,
+    dtype: DType,
+    (shape, strides): (&[usize], &[usize]),
+    versioned: bool,
+    copied: bool,
+) -> PyResult<Bound<'py, PyAny>> {
     let data_type = DataType::of(dtype)
         .ok_or_else(|| PyBufferError::new_err(format!("DLPack has no {dtype}")))?;
     if !versioned && !buffer.is_writable() {
@@ -32,15 +45,15 @@ pub fn export(
         ));
     }
     let flags = if buffer.is_writable() { 0 } else { READ_ONLY } | if copied { COPIED } else { 0 };
-    let shape_and_stride = vec![(buffer.len() / dtype.size()) as i64, 1];
+    let shape_and_stride: Vec<_> = shape.iter().chain(strides).map(|&n| n as i64).collect();
     let tensor = Tensor {
         data: buffer.as_ptr().cast_mut().cast(),
         device_type: CPU,
         device_id: 0,
-        ndim: 1,
+        ndim: shape.len() as _,
         dtype: data_type,
         shape: shape_and_stride.as_ptr(),
-        strides: shape_and_stride[1..].as_ptr(),
+        strides: shape_and_stride[shape.len()..].as_ptr(),
         byte_offset: 0,
     };
     if versioned {

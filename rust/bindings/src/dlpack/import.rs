@@ -105,8 +105,8 @@ impl<M: Managed> Drop for Imported<M> {
 /// The size in bytes, if the elements are in row-major order without gaps.
 fn contiguous_len(tensor: &Tensor, dtype: DType) -> Option<usize> {
     let ndim = usize::try_from(tensor.ndim).ok()?;
-    // SAFETY: shape and strides are null or have `ndim` entries.
     let entries = |ptr: *const i64| {
+        // SAFETY: shape and strides are null or have `ndim` entries.
         (!ptr.is_null()).then(|| unsafe { std::slice::from_raw_parts(ptr, ndim) })
     };
     let shape = entries(tensor.shape).or((ndim == 0).then_some(&[]))?;

@@ -1,0 +1,3 @@
+from tensorkeep._cli import main
+
+main()

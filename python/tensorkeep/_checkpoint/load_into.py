@@ -1,0 +1,214 @@
+"""Reads a checkpoint straight into tensors that exist."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from tensorkeep import _native
+from tensorkeep._checkpoint import flat, names
+from tensorkeep._checkpoint.files import Source
+from tensorkeep._checkpoint.lazy import LazyTensor
+from tensorkeep._checkpoint.loader import Loader, naming_errors
+from tensorkeep._checkpoint.reading import Checkpoint
+from tensorkeep._checkpoint.trees import is_stateful, to_torch_throughout
+from tensorkeep._checkpoint.verify import verify_opened
+from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
+from tensorkeep._errors import MismatchError
+from tensorkeep._native import TensorView
+
+
+class LoadResult(NamedTuple):
+    """The names that only the destination has, and those that only the checkpoint has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _Indirect(NamedTuple):
+    """An entry of a module's state that is not its own memory, so the module has to load it."""
+
+    module: Any
+    key: str
+    value: Any
+
+
+def load_into(
+    destination: Any, source: Source, *, strict: bool = True, prefix: str = "", **options: Any
+) -> LoadResult:
+    """Fills a module's or a tree's own tensors by dotted name, casting to their dtypes.
+
+    Every name and shape is checked before anything is written; `strict=False` allows missing and
+    unexpected names. `prefix`, such as `"state_dict."`, picks a part of the checkpoint. Damage is
+    found while reading, so after the writes, unless `verify=True` asks for a pass beforehand.
+    """
+    with Checkpoint(source, **options) as checkpoint, checkpoint._blaming():
+        loader = checkpoint._parts[1]
+        prefix = prefix and prefix.removesuffix(".") + "."
+        saved = _saved_values(checkpoint, prefix)
+        targets = _targets(destination)
+        result = _match(targets, saved, strict)
+        if loader.verify:
+            verify_opened(checkpoint)
+        pairs = [(saved[name], target) for name, target in targets.items() if name in saved]
+        _copy(
+            [(value, target) for value, target in pairs if not isinstance(target, _Indirect)],
+            loader,
+        )
+        _load_indirect(
+            [(value, target) for value, target in pairs if isinstance(target, _Indirect)]
+        )
+        return result
+
+
+def _saved_values(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
+    holders = dict(names.walk(checkpoint.tree, _is_extra_state_holder))
+    found = flat.leaves(checkpoint.tree)
+    for name, holder in holders.items():
+        for key in (key for key in holder if _is_special_key(key)):
+            inside = f"{name}.{key}" if name else key
+            found = {k: v for k, v in found.items() if not k.startswith(inside + ".")}
+            found[inside] = holder[key]
+    return {name.removeprefix(prefix): v for name, v in found.items() if name.startswith(prefix)}
+
+
+def _is_special_key(key: Any) -> bool:
+    """Modules keep whole Python values under these keys."""
+    return isinstance(key, str) and key.endswith(("_extra_state", "_packed_params"))
+
+
+def _is_extra_state_holder(node: Any) -> bool:
+    return isinstance(node, dict) and any(map(_is_special_key, node))
+
+
+def _module_entries(module: Any) -> names.Children:
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    for key, value in module.state_dict(keep_vars=True).items():
+        is_direct = id(value) in own and (value.device.type != "cpu" or view_of(value) is not None)
+        yield key, value if is_direct else _Indirect(module, key, value)
+
+
+def _targets(destination: Any) -> dict[str, Any]:
+    def inside(node: Any, first_visit: bool) -> names.Children | None:
+        if is_module(node):
+            return _module_entries(node)
+        if is_stateful(node):
+            return names.children(node.state_dict())
+        return None if isinstance(node, _Indirect) else names.children(node, first_visit)
+
+    def is_target(node: Any) -> bool:
+        return isinstance(node, _Indirect) or is_array(node) or is_storage(node)
+
+    return names.unique(names.walk(destination, is_target, inside))
+
+
+def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> LoadResult:
+    # A tied weight is often saved under only one of its names.
+    filled = {_identity(target) for name, target in targets.items() if name in saved}
+    missing = [name for name, target in targets.items() if _identity(target) not in filled]
+    unexpected = [
+        name
+        for name, value in saved.items()
+        if name not in targets and (isinstance(value, LazyTensor) or flat.is_composite(value))
+    ]
+    faults = [
+        f"{name!r} {fault}"
+        for name, target in targets.items()
+        if name in saved and (fault := _fault(saved[name], target))
+    ]
+    for label, found in (("missing", missing), ("unexpected", unexpected)):
+        if strict and found:
+            faults.append(f"{len(found)} {label}: {_sample(list(map(repr, found)), ', ')}")
+    if faults:
+        raise MismatchError(f"it does not fit the destination: {_sample(faults, '; ')}")
+    return LoadResult(missing, unexpected)
+
+
+def _sample(items: list[str], separator: str) -> str:
+    return separator.join(items[:6]) + (f" and {len(items) - 6} more" if len(items) > 6 else "")
+
+
+def _identity(target: Any) -> Any:
+    if is_torch(target) and not target.is_sparse and target.data_ptr():
+        return target.data_ptr(), target.shape, target.stride(), target.dtype
+    return id(target)
+
+
+def _fault(value: Any, target: Any) -> str | None:
+    if isinstance(target, _Indirect):
+        shapes = [getattr(item, "shape", None) for item in (value, target.value)]
+        differs = None not in shapes and tuple(shapes[0]) != tuple(shapes[1])  # type: ignore[arg-type]
+        return "has another shape" if differs and not _is_special_key(target.key) else None
+    view = flat.dense_view(value)
+    if view is None or not view.has_data:
+        return "is not a dense tensor with data in the checkpoint"
+    shape = (len(target),) if is_storage(target) else tuple(target.shape)
+    if view.shape != shape:
+        return f"has shape {view.shape} in the checkpoint and {shape} in the destination"
+    if is_jax(target) or not getattr(getattr(target, "flags", None), "writeable", True):
+        return "is read-only in the destination"
+    if getattr(target, "is_meta", False):
+        return "is a meta tensor in the destination; call to_empty() first"
+    on_host = not is_torch(target) or target.device.type == "cpu"
+    own = view_of(target) if on_host else view
+    if own is None:
+        return "is not a dense array of numbers in the destination"
+    if (
+        any(size > 1 and not step for size, step in zip(shape, own.strides, strict=True))
+        and on_host
+    ):
+        return "is an expanded view in the destination"
+    if own.dtype != view.dtype and not flat.has_casts(own.dtype, view.dtype):
+        return f"cannot be cast from {view.dtype.name} to {own.dtype.name}"
+    return None
+
+
+def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
+    """The same copy with dimensions ordered so that the destination is one run, if it can be."""
+    if is_storage(target):
+        return view, getattr(target, "dtype", "uint8"), target
+    if is_torch(target):
+        if target.device.type != "cpu" or target.is_conj() or target.is_neg():
+            return None
+        order = sorted(range(target.ndim), key=target.stride, reverse=True)
+        ordered = target.detach().permute(order)
+        usable = ordered.is_contiguous()
+    else:
+        order = sorted(range(target.ndim), key=target.strides.__getitem__, reverse=True)
+        ordered = target.transpose(order)
+        usable = ordered.flags.c_contiguous and target.dtype.isnative
+    return (view.arrange(list(order)), target.dtype, ordered) if usable else None
+
+
+def _copy(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
+    direct = []
+    for value, target in pairs:
+        view: Any = flat.dense_view(value)
+        if request := _as_contiguous(view, target):
+            direct.append(request)
+        elif is_torch(target):
+            target.detach().copy_(
+                loader.as_framework("torch").load([view.arrange(list(range(target.ndim)))])[0]
+            )
+        else:
+            target[...] = loader.as_framework("numpy").load(
+                [view.arrange(list(range(target.ndim)))]
+            )[0]
+    if tensors := [target for _, target in pairs if is_torch(target) and not target.is_inference()]:
+        import torch
+
+        # Autograd must learn that the values it saved are gone.
+        torch.autograd.graph.increment_version(tensors)
+    with naming_errors([loader]):
+        _native.read_views_into(direct, loader.verify)
+
+
+def _load_indirect(pairs: list[tuple[Any, _Indirect]]) -> None:
+    modules = {id(target.module): target.module for _, target in pairs}
+    for module in modules.values():
+        # The rest of the state goes along, since some modules read all of their keys.
+        state: OrderedDict[str, Any] = module.state_dict()
+        state.update(
+            to_torch_throughout({t.key: value for value, t in pairs if t.module is module})
+        )
+        module.load_state_dict(state, strict=False)

@@ -1,0 +1,105 @@
+"""NumPy's dtypes, arrays and scalars, built through its public constructors.
+
+NumPy's own `__setstate__` trusts its input, and can be made to read bytes as object pointers.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tensorkeep._checkpoint.opaque import Opaque
+from tensorkeep._checkpoint.standard_types import Maker, expect, raw_bytes
+
+_SCALAR_TYPE = re.compile(r"bool_?|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
+
+
+def scalar_type(module: str, name: str) -> type | None:
+    """`np.float32` and its like, which configurations hold as values."""
+    if module == "numpy" and _SCALAR_TYPE.fullmatch(name):
+        import numpy as np
+
+        return np.dtype(name).type
+    if module == "ml_dtypes" and re.fullmatch(r"(b?float|u?int|b?complex)\d\w*", name):
+        import ml_dtypes
+
+        return getattr(ml_dtypes, name, None)
+    return None
+
+
+def _dtype(record: Opaque) -> Any:
+    import numpy as np
+
+    code = expect(record.args, tuple)[0]
+    _version, order, subarray, names, fields, size, _alignment, _flags, *extra = record.state
+    if subarray is not None:
+        return np.dtype((expect(subarray[0], np.dtype), _shape(subarray[1])))
+    if names is not None:
+        formats = [expect(fields[name][0], np.dtype) for name in names]
+        if any(field.hasobject or field.base.names for field in formats):
+            raise TypeError("records may not hold objects or other records")
+        offsets = [fields[name][1] for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if isinstance(code, type) and issubclass(code, np.generic):
+        return np.dtype(code)
+    if not re.fullmatch(r"[biufcSUVOMm]\d+", expect(code, str)):
+        raise ValueError("an unknown type code")
+    if code[0] in "Mm":
+        unit, count = extra[0][1][:2]
+        if (unit := raw_bytes(unit).decode()) != "generic":
+            code += f"[{expect(count, int)}{unit}]"
+    dtype = np.dtype("O" if code[0] == "O" else code)
+    return dtype if order == "|" or dtype.newbyteorder(order).isnative else dtype.newbyteorder()
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    if len(expect(shape, tuple)) > 64 or not all(0 <= expect(n, int) < 1 << 63 for n in shape):
+        raise ValueError("not a shape")
+    return tuple(shape)
+
+
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
+    import numpy as np
+
+    if expect(dtype, np.dtype).hasobject or dtype.itemsize == 0:
+        raise TypeError("objects and empty items cannot come from bytes")
+    flat = np.frombuffer(bytearray(raw_bytes(data)), dtype)
+    if order == "K" and axes is not None:
+        return flat.reshape(_shape(shape)).transpose(axes)
+    return flat.reshape(_shape(shape), order=order)
+
+
+def _array(record: Opaque) -> Any:
+    import numpy as np
+
+    if expect(expect(record.args, tuple)[0], Opaque).qualname != "numpy.ndarray":
+        raise TypeError("a subclass of ndarray")
+    shape, dtype, is_fortran, data = record.state[-4:]
+    if expect(dtype, np.dtype).kind != "O":
+        return _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
+    if len(expect(data, list)) != math.prod(_shape(shape)):
+        raise ValueError("the items do not fill the shape")
+    return np.fromiter(data, object, len(data)).reshape(shape)
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    import numpy as np
+
+    if expect(dtype, np.dtype).kind in "SU" and dtype.itemsize == 0:
+        return dtype.type()
+    return _from_buffer(data, dtype, (), "C")[()]
+
+
+_CORES = ("numpy.core", "numpy._core")
+
+MAKERS: dict[str, Maker] = {
+    **{f"{core}.multiarray.scalar": _scalar for core in _CORES},
+    **{f"{core}.numeric._frombuffer": _from_buffer for core in _CORES},
+}
+
+FINISHERS: dict[str, Callable[[Opaque], Any]] = {
+    "numpy.dtype": _dtype,
+    **{f"{core}.multiarray._reconstruct": _array for core in _CORES},
+}

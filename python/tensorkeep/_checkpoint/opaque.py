@@ -1,0 +1,138 @@
+"""Inert stand-ins for the objects and classes that a file names."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+from tensorkeep._errors import printable
+
+
+class Opaque:
+    """An object, class or function that was not built or imported. Saving writes it as it came.
+
+    `args` is None for a class or a function itself. What the object was filled with is in
+    `list_items` and `dict_items`, which indexing and iteration also read. Attributes that it does
+    not have itself are looked up in `state`.
+    """
+
+    __module__ = "tensorkeep"
+    __slots__ = ("_callable", "_is_new", "args", "dict_items", "kwargs", "list_items", "state")
+
+    _callable: Any
+    _is_new: bool
+    args: tuple[Any, ...] | None
+    kwargs: dict[str, Any] | None
+    state: Any
+    list_items: list[Any]
+    dict_items: dict[Any, Any]
+
+    @classmethod
+    def _call(
+        cls, callable_: Any, args: Any, kwargs: dict[str, Any] | None = None, is_new: bool = False
+    ) -> Self:
+        self = object.__new__(cls)
+        self._callable, self._is_new, self.args, self.kwargs = callable_, is_new, args, kwargs
+        self.state, self.list_items, self.dict_items = None, [], {}
+        return self
+
+    @classmethod
+    def _reference(cls, module: str, name: str) -> Self:
+        return cls._call((module, name), None)
+
+    @property
+    def qualname(self) -> str:
+        """The module and name of the class, or of the function that makes the object."""
+        target: Any = self
+        while isinstance(target, Opaque) and target.args is not None:
+            target = target._callable
+        if isinstance(target, Opaque):
+            return ".".join(target._callable)
+        if isinstance(target, type):
+            return f"{target.__module__}.{target.__qualname__}"
+        return f"<{type(target).__name__}>"
+
+    def _attributes(self) -> dict[Any, Any]:
+        return attributes_in(self.state) or {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in Opaque.__slots__:
+            raise AttributeError(name)
+        try:
+            return self._attributes()[name]
+        except KeyError:
+            raise AttributeError(f"the saved {self.qualname} has no attribute {name!r}") from None
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.list_items[key] if self.list_items else self.dict_items[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.list_items or self.dict_items)
+
+    def __len__(self) -> int:
+        return len(self.list_items or self.dict_items)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def items(self) -> list[tuple[Any, Any]]:
+        return list(enumerate(self.list_items) if self.list_items else self.dict_items.items())
+
+    def keys(self) -> list[Any]:
+        return [key for key, _ in self.items()]
+
+    def values(self) -> list[Any]:
+        return [value for _, value in self.items()]
+
+    def __eq__(self, other: object) -> bool:
+        if self.args is None and isinstance(other, Opaque) and other.args is None:
+            return bool(self._callable == other._callable)
+        return self is other
+
+    def __hash__(self) -> int:
+        # A cycle can hash a copy before its slots are set.
+        return hash(self._callable) if getattr(self, "args", ()) is None else id(self)
+
+    def __repr__(self) -> str:
+        return printable(f"<Opaque {self}>")
+
+    def __str__(self) -> str:
+        if self.args is None:
+            return self.qualname
+        plain = (str, int, float, type(None))
+        shown = (reprlib.repr(arg) if isinstance(arg, plain) else "..." for arg in self.args[:4])
+        return f"{self.qualname}({', '.join(shown)})"
+
+
+class Size(tuple[int, ...]):
+    """A `torch.Size` without torch: a tuple that is saved as one."""
+
+    __slots__ = ()
+
+
+def attributes_in(state: Any) -> dict[Any, Any] | None:
+    """The attributes in pickle's usual states, a dict or a dict with slots; else None."""
+    if isinstance(state, dict):
+        return state
+    if type(state) is tuple and len(state) == 2 and isinstance(state[1], dict):
+        attributes, slots = state
+        if attributes is None or isinstance(attributes, dict):
+            return {**(attributes or {}), **slots}
+    return None
+
+
+def set_state(target: Any, state: Any) -> None:
+    """Gives an object of a trusted class its state, as pickle does."""
+    if setter := getattr(target, "__setstate__", None):
+        setter(state)
+    else:
+        set_attributes(target, state)
+
+
+def set_attributes(target: Any, state: Any) -> None:
+    attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if attributes:
+        vars(target).update(attributes)
+    for name, value in (slots or {}).items():
+        setattr(target, name, value)

@@ -1,0 +1,181 @@
+"""Opening and loading checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from tensorkeep._checkpoint import names
+from tensorkeep._checkpoint.builder import Builder, index_trusted
+from tensorkeep._checkpoint.files import Path, Source, name_of, open_native
+from tensorkeep._checkpoint.lazy import LazyTensor
+from tensorkeep._checkpoint.loader import Loader, Place, float_dtype
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep._native import OpenedFile
+
+
+class Checkpoint:
+    """An opened checkpoint. Its file closes once it is closed and no lazy tensor of it is left."""
+
+    __module__ = "tensorkeep"
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        framework: str = "numpy",
+        key: bytes | None = None,
+        registry: Any = None,
+        trusted: Iterable[type] = (),
+        verify: bool | None = None,
+        _place: Place | None = None,
+    ) -> None:
+        loader = Loader(framework, verify, _place)
+        self._trusted = index_trusted(trusted)
+        self._name = name_of(source)
+        opened, self._reader = open_native(source)
+        if key is not None:
+            raise UnsupportedFormatError("a key was given, but it is not encrypted", self._name)
+        loader.name_storage = functools.partial(_name_storage, opened)
+        self._open: tuple[OpenedFile, Loader] | None = opened, loader
+        self.format: str = opened.format
+        self.metadata: dict[str, str] = dict(opened.metadata)
+
+    @property
+    def _parts(self) -> tuple[OpenedFile, Loader]:
+        if self._open is None:
+            raise ValueError("the checkpoint is closed")
+        return self._open
+
+    @functools.cached_property
+    def tree(self) -> Any:
+        """The saved object, with `LazyTensor` leaves and `Opaque` records."""
+        with self._blaming():
+            return _lazy_tree(*self._parts, self._trusted)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, LazyTensor]:
+        """Every tensor by its dotted name, those inside `Opaque` records too."""
+        with self._blaming():
+            return names.lazy_tensors(_lazy_tree(*self._parts, {}) if self._trusted else self.tree)
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes and functions that the file names."""
+        named = self._parts[0].globals()
+        return [f"{module}.{name}" for module, name in named if not name.startswith("<")]
+
+    def _load(self, dtype: Any = None, mmap: bool = False) -> Any:
+        opened, loader = self._parts
+        with self._blaming():
+            leaves = loader.load(
+                opened.views(), cast=float_dtype(dtype), whole_storages=True, mmap=mmap
+            )
+            tree = _build(opened, loader, self._trusted, leaves)
+        if self._reader:
+            self._reader.leave_at(opened.end)
+        return tree
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            error.file = error.file or self._name
+            raise
+
+    def close(self) -> None:
+        self._open = self._reader = None
+        vars(self).pop("tree", None)
+        vars(self).pop("tensors", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._name!r}, {self.format if self._open else 'closed'}>"
+
+
+def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
+    leaves = [LazyTensor._of(view, loader) for view in opened.views()]
+    return _build(opened, loader, trusted, leaves)
+
+
+def _build(opened: OpenedFile, loader: Loader, trusted: dict[str, type], leaves: list[Any]) -> Any:
+    try:
+        return opened.build(Builder(loader, trusted, opened.pickled_size), leaves)
+    except (CheckpointError, MemoryError, ImportError, OSError, Warning):
+        raise
+    except Exception as error:
+        cause = f"the saved objects cannot be built: {type(error).__name__}: {error}"
+        raise CorruptCheckpointError(cause) from error
+
+
+def _name_storage(opened: OpenedFile, storage: int) -> str | None:
+    with contextlib.suppress(CheckpointError):
+        for name, tensor in names.lazy_tensors(_lazy_tree(opened, Loader("numpy"), {})).items():
+            if tensor._view.storage_id == storage:
+                return name
+    return None
+
+
+def open(
+    source: Source,
+    *,
+    framework: str = "numpy",
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Iterable[type] = (),
+    verify: bool | None = None,
+) -> Checkpoint:
+    """Opens a path, a folder, bytes or a binary file object, without reading its tensors.
+
+    The format is told from the content, and no code that the file names is run: only classes in
+    `trusted` are built. `verify=True` checks a whole record even when a slice of it is read, and
+    `verify=False` checks nothing.
+    """
+    return Checkpoint(
+        source, framework=framework, key=key, registry=registry, trusted=trusted, verify=verify
+    )
+
+
+def lazy_load(source: Source, **options: Any) -> Any:
+    """The saved object with `LazyTensor` leaves. Takes the options of `open`."""
+    with open(source, **options) as checkpoint:
+        return checkpoint.tree
+
+
+def load(
+    source: Source,
+    *,
+    framework: str = "numpy",
+    dtype: Any = None,
+    mmap: bool = False,
+    verify: bool | None = None,
+    **open_options: Any,
+) -> Any:
+    """The saved object, with its tensors read and their checksums checked in the same pass.
+
+    `dtype` casts the real floating-point tensors. `mmap=True` maps the file copy-on-write instead
+    of reading it, and then checks checksums only with `verify=True`.
+    """
+    with open(source, framework=framework, verify=verify, **open_options) as checkpoint:
+        return checkpoint._load(dtype, mmap)
+
+
+def load_distributed_checkpoint(folder: Path, **options: Any) -> Any:
+    """Loads a folder of `torch.distributed.checkpoint`, with Lightning's `meta.pt` merged in.
+
+    Takes the options of `load`.
+    """
+    if os.path.isfile(folder):
+        raise NotADirectoryError(
+            f"a distributed checkpoint is a folder, and {name_of(folder)!r} is a file"
+        )
+    return load(folder, **options)

@@ -1,0 +1,142 @@
+"""Operations on trees that hold lazy tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+from tensorkeep._checkpoint.lazy import LazyTensor
+from tensorkeep._checkpoint.loader import Loader
+from tensorkeep._checkpoint.names import children
+from tensorkeep._checkpoint.opaque import Opaque
+from tensorkeep._checkpoint.parts import TensorParts
+from tensorkeep._checkpoint.views import is_module, is_torch, remember_origin, view_of, was_tensor
+from tensorkeep._native import TensorView, TypedStorage
+
+
+def materialize_tensors(tree: Any) -> Any:
+    """A copy of the tree with every lazy tensor loaded, in one parallel pass.
+
+    Ties, shared storage and cycles are kept. Whatever holds no lazy tensor is not copied.
+    """
+    return _Materializer(None).run(tree)
+
+
+def to_torch_throughout(tree: Any) -> Any:
+    """As `materialize_tensors`, but into torch tensors, and for loaded arrays too."""
+    return _Materializer("torch").run(tree)
+
+
+def _references(node: Any) -> list[Any]:
+    """All that a copy of the node would copy too."""
+    if isinstance(node, LazyTensor):
+        return list(node._wrapper.args) if node._wrapper else []
+    if isinstance(node, TensorParts) and node._view is not None:
+        return []
+    if isinstance(node, Opaque):
+        return [getattr(node, slot) for slot in Opaque.__slots__]
+    if isinstance(node, set | frozenset):
+        return list(node)
+    inside = children(node)
+    if inside is None:
+        return []
+    found = [value for _, value in inside]
+    found += node if isinstance(node, Mapping) else ()
+    return found + list(getattr(node, "__dict__", {}).values())
+
+
+class _Materializer:
+    def __init__(self, framework: str | None) -> None:
+        self._framework = framework
+        self._in_memory = Loader(framework or "numpy")
+
+    def _source(self, node: Any) -> tuple[Loader, TensorView] | None:
+        if isinstance(node, LazyTensor):
+            return node._loader, node._view
+        if self._framework is None or is_torch(node):
+            return None
+        if isinstance(node, TensorView):
+            return self._in_memory, node
+        if was_tensor(node) or isinstance(node, TypedStorage):
+            return self._in_memory, view_of(node, keep_role=True)
+        return None
+
+    def run(self, tree: Any) -> Any:
+        nodes, holders = _survey(tree)
+        batches: dict[Loader, dict[int, TensorView]] = {}
+        for node in nodes.values():
+            if source := self._source(node):
+                batches.setdefault(source[0], {})[id(node)] = source[1]
+
+        # `deepcopy` does the rebuilding. Its memo says what to keep and what to put in.
+        memo = dict(nodes)
+        stale = [identity for batch in batches.values() for identity in batch]
+        while stale:
+            identity = stale.pop()
+            if identity in memo:
+                del memo[identity]
+                stale += holders[identity]
+        changed = [node for identity, node in nodes.items() if identity not in memo]
+        frameworks = set()
+        for loader, batch in batches.items():
+            loader = loader.as_framework(self._framework or loader.framework)
+            frameworks.add(loader.framework)
+            memo.update(zip(batch, loader.load(list(batch.values())), strict=True))
+
+        for node in changed:
+            if isinstance(node, LazyTensor) and node._wrapper:
+                wrapper = node._wrapper._replace(args=copy.deepcopy(node._wrapper.args, memo))
+                if is_torch(memo[id(node)]):
+                    memo[id(node)] = wrapper.apply(memo[id(node)])
+                elif was_tensor(memo[id(node)]):
+                    remember_origin(memo[id(node)], wrapper)
+            elif isinstance(node, TensorParts) and frameworks == {"torch"} and node._buildable:
+                memo[id(node)] = copy.deepcopy(node, memo).to_torch()
+        return copy.deepcopy(tree, memo)
+
+
+def _survey(tree: Any) -> tuple[dict[int, Any], dict[int, list[int]]]:
+    """Each node by id, children before their holders, and the ids of each one's holders."""
+    nodes: dict[int, Any] = {}
+    holders: dict[int, list[int]] = {id(tree): []}
+    stack = [(tree, iter(_references(tree)))]
+    while stack:
+        holder, remaining = stack[-1]
+        for node in remaining:
+            if type(node) in (str, int, float):
+                continue
+            is_new = id(node) not in holders
+            holders.setdefault(id(node), []).append(id(holder))
+            if is_new:
+                stack.append((node, iter(_references(node))))
+                break
+        else:
+            nodes[id(holder)] = stack.pop()[0]
+    return nodes, holders
+
+
+def move_state_into(
+    source: MutableMapping[Any, Any],
+    destination: MutableMapping[Any, Any],
+    keys: Iterable[Any] | None = None,
+) -> None:
+    """Moves entries, all or those of `keys` that exist, out of `source` into `destination`.
+
+    An entry of `destination` with `state_dict` and `load_state_dict` loads the value; any other is
+    replaced by it. An entry that fails to load stays in `source`.
+    """
+    wanted = None if keys is None else {keys} if isinstance(keys, str) else set(keys)
+    for key in [key for key in source if wanted is None or key in wanted]:
+        target: Any = destination.get(key)
+        if is_stateful(target):
+            # A module copies one lazy tensor at a time, but an optimizer keeps what it gets.
+            state = source[key] if is_module(target) else materialize_tensors(source[key])
+            target.load_state_dict(state)
+        else:
+            destination[key] = source[key]
+        del source[key]
+
+
+def is_stateful(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))

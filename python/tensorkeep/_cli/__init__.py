@@ -1,0 +1,34 @@
+"""The `tensorkeep` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from tensorkeep._cli.commands import tensorkeep
+from tensorkeep._errors import CheckpointError, printable
+
+# As for diff(1) and cmp(1), 1 is an answer ("they differ") and 2 is a failure.
+_FAILURE = 2
+_INTERRUPTED = 130
+
+
+def _fail(message: object, status: int = _FAILURE) -> NoReturn:
+    click.echo(f"tensorkeep: {printable(str(message))}", err=True)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(tensorkeep.main(prog_name="tensorkeep", standalone_mode=False))
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", _INTERRUPTED)
+    except click.ClickException as error:
+        _fail(error.format_message())
+    except OSError as error:
+        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error)
+    except (CheckpointError, ValueError, TypeError, MemoryError) as error:
+        _fail(error)

@@ -1,0 +1,124 @@
+"""The subcommands."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import click
+
+import tensorkeep as tk
+from tensorkeep._checkpoint.saving import FORMATS
+from tensorkeep._cli.display import echo_json, finite, progress_bar, size
+from tensorkeep._cli.outline import outline
+from tensorkeep._errors import printable
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(tk.__version__, message="tensorkeep %(version)s")
+@click.pass_context
+def tensorkeep(context: click.Context) -> None:
+    """Convert, inspect, verify and compare checkpoints, without running their code."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@tensorkeep.command()
+@click.argument("source")
+@click.argument("target")
+@click.option("--dtype", metavar="NAME", help="Cast floating-point tensors, e.g. to bfloat16.")
+@click.option(
+    "--select",
+    metavar="PATTERN",
+    multiple=True,
+    help="Keep only tensors whose dotted name matches this glob, or lies under it. Repeatable.",
+)
+@click.option("--drop-non-tensors", is_flag=True, help="Keep only tensors, under dotted names.")
+@click.option("--max-shard-size", metavar="SIZE", help="Write shards and an index, e.g. 5GB.")
+@click.option("--format", type=click.Choice(FORMATS), help="Override the target's suffix.")
+@click.option("--durable/--no-durable", default=True, help="Wait for the disk (the default).")
+@json_option
+def convert(
+    source: str, target: str, select: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    """Rewrite SOURCE as TARGET, streaming.
+
+    TARGET's suffix picks the format: .safetensors, or otherwise torch's zip. It is replaced whole
+    or not at all.
+    """
+    started = time.perf_counter()
+    with progress_bar("converting") as progress:
+        tk.convert(source, target, select=select or None, _progress=progress, **options)
+    seconds = time.perf_counter() - started
+    if as_json:
+        echo_json({"source": source, "target": target, "bytes": progress.done, "seconds": seconds})
+    else:
+        click.echo(f"wrote {printable(target)}: {size(progress.done)} in {seconds:.2f} s", err=True)
+
+
+@tensorkeep.command()
+@click.argument("source")
+@json_option
+def inspect(source: str, as_json: bool) -> None:
+    """Show the tree of SOURCE and the classes that it names."""
+    with tk.open(source) as checkpoint:
+        tensors = checkpoint.tensors
+        total = sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data)
+        if as_json:
+            described = {
+                name: {"dtype": tensor.dtype.name, "shape": tensor.shape, "nbytes": tensor.nbytes}
+                for name, tensor in tensors.items()
+            }
+            facts = {"format": checkpoint.format, "metadata": checkpoint.metadata, "nbytes": total}
+            echo_json({**facts, "classes": checkpoint.classes, "tensors": described})
+            return
+        click.echo(
+            f"{printable(source)}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}"
+        )
+        click.echo("\n".join(outline(checkpoint.tree)))
+        metadata = [f"{key}: {value}" for key, value in checkpoint.metadata.items()]
+        for title, lines in (("metadata", metadata), ("classes and functions", checkpoint.classes)):
+            if lines:
+                click.echo("\n  ".join([f"{title}:", *map(printable, lines)]))
+
+
+@tensorkeep.command()
+@click.argument("source")
+@json_option
+def verify(source: str, as_json: bool) -> None:
+    """Check the structure and the checksums of SOURCE."""
+    try:
+        with progress_bar("verifying") as progress:
+            report = tk.verify(source, _progress=progress)
+    except tk.CorruptCheckpointError as error:
+        if as_json:
+            echo_json({"ok": False, "error": str(error), "damaged": error.damaged})
+        else:
+            for name, cause in error.damaged.items():
+                click.echo(printable(f"damaged: {name}: {cause}"))
+        raise
+    if as_json:
+        echo_json({"ok": True, **report._asdict(), "has_checksums": report.has_checksums})
+    else:
+        click.echo(f"{printable(source)}: {report}")
+
+
+@tensorkeep.command()
+@click.argument("a")
+@click.argument("b")
+@json_option
+def diff(a: str, b: str, as_json: bool) -> int:
+    """Compare A with B. The status is 1 if they differ."""
+    with progress_bar("comparing") as progress:
+        found = tk.diff(a, b, _progress=progress)
+    if as_json:
+        changed = {
+            name: change._asdict() | {"max_abs_difference": finite(change.max_abs_difference)}
+            for name, change in found.changed.items()
+        }
+        echo_json({"identical": found.identical, **found._asdict(), "changed": changed})
+    else:
+        click.echo(str(found))
+    return 1 if found else 0

@@ -1,0 +1,77 @@
+"""The exceptions of the checkpoint API."""
+
+from __future__ import annotations
+
+_LONGEST_TEXT = 1000
+
+
+def printable(text: str) -> str:
+    """Text from a file, made safe for a terminal: no control codes, and of bounded length."""
+    if len(text) > _LONGEST_TEXT:
+        text = text[:_LONGEST_TEXT] + "..."
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class CheckpointError(Exception):
+    """A checkpoint cannot be read or written. `file` and `tensor` say where, when that is known."""
+
+    __module__ = "tensorkeep"
+
+    def __init__(
+        self,
+        cause: str,
+        file: str | None = None,
+        tensor: str | None = None,
+        _storage: int | None = None,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.file = file
+        self.tensor = tensor
+        self._storage = _storage
+
+    def __str__(self) -> str:
+        tensor = None if self.tensor is None else f"tensor {self.tensor!r}"
+        return ": ".join(printable(part) for part in (self.file, tensor, self.cause) if part)
+
+
+class UnsupportedFormatError(CheckpointError):
+    """The source is no checkpoint, or one with a feature that cannot be read."""
+
+    __module__ = "tensorkeep"
+
+
+class CorruptCheckpointError(CheckpointError):
+    """The checkpoint is damaged or incomplete.
+
+    When `verify` raises it, `damaged` maps each damaged tensor's name to the cause.
+    """
+
+    __module__ = "tensorkeep"
+    damaged: dict[str, str] = {}  # noqa: RUF012 (replaced, never changed in place)
+
+
+class ChecksumError(CorruptCheckpointError):
+    """Data does not match its checksum."""
+
+    __module__ = "tensorkeep"
+
+
+class LimitExceededError(CheckpointError):
+    """The checkpoint is past a limit on nesting, counts or expansion."""
+
+    __module__ = "tensorkeep"
+
+
+class UnsavableValueError(CheckpointError, TypeError, ValueError):
+    """The format cannot hold one of the values. Nothing was written."""
+
+    __module__ = "tensorkeep"
+
+
+class MismatchError(CheckpointError, ValueError):
+    """The checkpoint's names or shapes do not fit the destination. Nothing was written."""
+
+    __module__ = "tensorkeep"

@@ -1,0 +1,94 @@
+//! Files that are ready to be written, and the ways to write them.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tensorkeep_formats::output::{self, RealDisk};
+use tensorkeep_formats::sharded::{self, Shard};
+use tensorkeep_formats::{safetensors, torch};
+
+use super::bulk::Progress;
+use super::error::{detached, unsavable};
+use super::file_object::WriteFunction;
+use super::from_python::collect;
+use super::view::TensorView;
+use crate::dtype;
+
+#[pyclass(frozen, module = "tensorkeep._native")]
+pub struct Draft(Box<dyn output::Draft>);
+
+#[pymethods]
+impl Draft {
+    #[staticmethod]
+    fn torch(
+        tree: &Bound<'_, PyAny>,
+        reducer: &Bound<'_, PyAny>,
+        metadata: Vec<(String, String)>,
+        cast: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let cast = cast.map(dtype::from_python).transpose()?;
+        let (mut contents, root) = collect(tree, reducer)?;
+        contents.metadata.extend(metadata);
+        Ok(Self(Box::new(
+            torch::draft(contents, root, cast).map_err(unsavable)?,
+        )))
+    }
+
+    #[staticmethod]
+    fn safetensors(
+        tensors: Vec<(String, Bound<'_, TensorView>)>,
+        metadata: Vec<(String, String)>,
+        cast: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let entries: Vec<_> = tensors
+            .into_iter()
+            .map(|(name, view)| (name, view.get().0.clone()))
+            .collect();
+        let draft = safetensors::draft(
+            &entries,
+            &metadata.into_iter().collect(),
+            cast.map(dtype::from_python).transpose()?,
+        );
+        Ok(Self(Box::new(draft.map_err(unsavable)?)))
+    }
+
+    fn save(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        durable: bool,
+        progress: &Progress,
+    ) -> PyResult<()> {
+        detached(py, || {
+            output::save(&RealDisk, &path, &*self.0, durable, &progress.0)
+        })
+    }
+
+    fn stream(&self, py: Python<'_>, write: Py<PyAny>, progress: &Progress) -> PyResult<()> {
+        let sink = WriteFunction(write);
+        progress.0.expect(self.0.work());
+        detached(py, || self.0.write(&sink, &progress.0))
+    }
+
+    /// Saves drafts, each with the names that it holds, as the set that stands for `path`.
+    #[staticmethod]
+    fn save_set(
+        py: Python<'_>,
+        shards: Vec<(Vec<String>, Bound<'_, Draft>)>,
+        path: PathBuf,
+        total_size: u64,
+        durable: bool,
+        progress: &Progress,
+    ) -> PyResult<()> {
+        let shards: Vec<_> = shards
+            .iter()
+            .map(|(names, draft)| Shard {
+                names: names.clone(),
+                draft: &*draft.get().0,
+            })
+            .collect();
+        detached(py, || {
+            sharded::save(&RealDisk, &path, &shards, total_size, durable, &progress.0)
+        })
+    }
+}

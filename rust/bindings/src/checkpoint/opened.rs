@@ -1,0 +1,120 @@
+//! An opened checkpoint.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tensorkeep_formats::source::Span;
+use tensorkeep_formats::{Checkpoint, Result, bulk, open_path, open_source};
+
+use super::bulk::Progress;
+use super::error::{detached, to_python};
+use super::file_object::ReadFunction;
+use super::to_python::build;
+use super::view::TensorView;
+use crate::memory::borrow_bytes;
+
+#[pyclass(frozen, module = "tensorkeep._native")]
+pub struct OpenedFile {
+    checkpoint: Checkpoint,
+    /// The rows of the tensor table that the tree uses.
+    rows: Vec<usize>,
+}
+
+/// Bytes with and without checksums, and the error of each damaged storage.
+type Verdict = (u64, u64, Vec<(u64, PyErr)>);
+
+impl OpenedFile {
+    fn open(py: Python<'_>, open: impl FnOnce() -> Result<Checkpoint> + Send) -> PyResult<Self> {
+        detached(py, || {
+            open().map(|checkpoint| Self {
+                rows: checkpoint.leaves(),
+                checkpoint,
+            })
+        })
+    }
+}
+
+#[pymethods]
+impl OpenedFile {
+    #[staticmethod]
+    fn from_path(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        Self::open(py, || open_path(&path))
+    }
+
+    #[staticmethod]
+    fn from_memory(memory: &Bound<'_, PyAny>, name: &str) -> PyResult<Self> {
+        let source = Span::new(borrow_bytes(memory)?, name);
+        Self::open(memory.py(), || open_source(&source))
+    }
+
+    #[staticmethod]
+    fn from_function(py: Python<'_>, read: Py<PyAny>, size: u64, name: &str) -> PyResult<Self> {
+        let source = Span::new(ReadFunction { read, size }, name);
+        Self::open(py, || open_source(&source))
+    }
+
+    #[getter]
+    fn format(&self) -> &'static str {
+        self.checkpoint.format.name()
+    }
+
+    #[getter]
+    fn metadata(&self) -> Vec<(&String, &String)> {
+        self.checkpoint.contents.metadata.iter().collect()
+    }
+
+    #[getter]
+    fn end(&self) -> Option<u64> {
+        self.checkpoint.end
+    }
+
+    #[getter]
+    fn pickled_size(&self) -> u64 {
+        self.checkpoint.contents.pickled_size
+    }
+
+    fn globals(&self) -> Vec<(&str, &str)> {
+        self.checkpoint.globals().into_iter().collect()
+    }
+
+    fn views(&self) -> Vec<TensorView> {
+        self.rows
+            .iter()
+            .map(|&row| TensorView(self.checkpoint.contents.entries[row].clone()))
+            .collect()
+    }
+
+    /// Makes the saved tree, with one of `leaves` in place of each of `views()`.
+    fn build<'py>(
+        &self,
+        builder: &Bound<'py, PyAny>,
+        leaves: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let mut table = vec![None; self.checkpoint.contents.entries.len()];
+        self.rows
+            .iter()
+            .zip(leaves)
+            .for_each(|(&row, leaf)| table[row] = Some(leaf));
+        build(
+            &self.checkpoint.contents.graph,
+            self.checkpoint.root,
+            builder,
+            table,
+        )
+    }
+
+    fn verify(&self, py: Python<'_>, progress: &Progress) -> PyResult<Verdict> {
+        let verdict = detached(py, || {
+            bulk::verify(&self.checkpoint.storages(), &progress.0)
+        })?;
+        let damaged = verdict
+            .damaged
+            .into_iter()
+            .map(|(storage, error)| (storage, to_python(error)));
+        Ok((
+            verdict.checksummed_bytes,
+            verdict.unchecked_bytes,
+            damaged.collect(),
+        ))
+    }
+}

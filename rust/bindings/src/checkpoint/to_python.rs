@@ -1,0 +1,162 @@
+//! Turns a graph into Python values. What a class or a call becomes is up to a Python builder.
+
+use pyo3::prelude::*;
+use pyo3::types::{
+    PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
+    PyTuple,
+};
+use pyo3::{IntoPyObjectExt, intern};
+use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object};
+
+use super::error::{CorruptCheckpointError, LimitExceededError};
+
+type Value<'py> = Bound<'py, PyAny>;
+
+pub fn build<'py>(
+    graph: &Graph,
+    root: Id,
+    builder: &Value<'py>,
+    leaves: Vec<Option<Value<'py>>>,
+) -> PyResult<Value<'py>> {
+    Converter {
+        py: builder.py(),
+        graph,
+        builder,
+        leaves,
+        built: vec![None; graph.len()],
+        depth: 0,
+    }
+    .value(root)
+}
+
+struct Converter<'a, 'py> {
+    py: Python<'py>,
+    graph: &'a Graph,
+    builder: &'a Value<'py>,
+    leaves: Vec<Option<Value<'py>>>,
+    built: Vec<Option<Value<'py>>>,
+    depth: usize,
+}
+
+impl<'py> Converter<'_, 'py> {
+    fn value(&mut self, id: Id) -> PyResult<Value<'py>> {
+        if let Some(value) = &self.built[id.index()] {
+            return Ok(value.clone());
+        }
+        // Opening checked the depth, but a cycle can make this walk take a longer way round.
+        if self.depth > 2 * MAX_DEPTH {
+            return Err(LimitExceededError::new_err(
+                "the pickle exceeds the limit on nesting",
+            ));
+        }
+        self.depth += 1;
+        let value = self.create(id)?;
+        self.depth -= 1;
+        // A cycle may have built an immutable value while its parts were being built.
+        Ok(self.built[id.index()].get_or_insert(value).clone())
+    }
+
+    fn values(&mut self, ids: &[Id]) -> PyResult<Vec<Value<'py>>> {
+        ids.iter().map(|&id| self.value(id)).collect()
+    }
+
+    fn remember(&mut self, id: Id, value: &Value<'py>) {
+        self.built[id.index()] = Some(value.clone());
+    }
+
+    fn create(&mut self, id: Id) -> PyResult<Value<'py>> {
+        let py = self.py;
+        Ok(match &self.graph[id] {
+            Node::Tuple(items) => PyTuple::new(py, self.values(items)?)?.into_any(),
+            Node::Set(items) => PySet::new(py, self.values(items)?)?.into_any(),
+            Node::FrozenSet(items) => PyFrozenSet::new(py, self.values(items)?)?.into_any(),
+            Node::List(items) => {
+                let list = PyList::empty(py);
+                self.remember(id, &list);
+                items
+                    .iter()
+                    .try_for_each(|&item| list.append(self.value(item)?))?;
+                list.into_any()
+            }
+            Node::Dict(entries) => {
+                let dict = PyDict::new(py);
+                self.remember(id, &dict);
+                entries.iter().try_for_each(|&(key, value)| {
+                    dict.set_item(self.value(key)?, self.value(value)?)
+                })?;
+                dict.into_any()
+            }
+            Node::Object(object) => self.object(id, object)?,
+            node => self.leaf(node)?,
+        })
+    }
+
+    #[inline(never)]
+    fn leaf(&self, node: &Node) -> PyResult<Value<'py>> {
+        let py = self.py;
+        Ok(match node {
+            Node::None => py.None().into_bound(py),
+            Node::Bool(value) => PyBool::new(py, *value).to_owned().into_any(),
+            Node::Int(value) => value.into_bound_py_any(py)?,
+            Node::BigInt(bytes) => {
+                let signed = PyDict::new(py);
+                signed.set_item("signed", true)?;
+                py.get_type::<PyInt>().call_method(
+                    "from_bytes",
+                    (PyBytes::new(py, bytes), "little"),
+                    Some(&signed),
+                )?
+            }
+            Node::Float(value) => PyFloat::new(py, *value).into_any(),
+            Node::Str(text) => PyString::new(py, text).into_any(),
+            Node::SurrogateStr(bytes) => {
+                PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogatepass"))?
+            }
+            Node::Bytes(bytes) => PyBytes::new(py, bytes).into_any(),
+            Node::ByteArray(bytes) => PyByteArray::new(py, bytes).into_any(),
+            Node::Global(global) => self
+                .builder
+                .call_method1(intern!(py, "symbol"), (&global.module, &global.name))?,
+            node => {
+                let leaf = if let Node::External(row) = node {
+                    self.leaves[*row].clone()
+                } else {
+                    None
+                };
+                leaf.ok_or_else(|| {
+                    CorruptCheckpointError::new_err("the pickle refers to data that is not there")
+                })?
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn object(&mut self, id: Id, object: &Object) -> PyResult<Value<'py>> {
+        let (callable, args) = (self.value(object.callable)?, self.value(object.args)?);
+        let kwargs = object.kwargs.map(|kwargs| self.value(kwargs)).transpose()?;
+        if let Some(value) = &self.built[id.index()] {
+            return Ok(value.clone());
+        }
+        let is_new = object.construction == Construction::New;
+        let created = self
+            .builder
+            .call_method1(intern!(self.py, "create"), (callable, args, kwargs, is_new))?;
+        if object.state.is_none() && object.items.is_empty() && object.entries.is_empty() {
+            return Ok(created);
+        }
+        self.remember(id, &created);
+        let items = self.values(&object.items)?;
+        let entries = object
+            .entries
+            .iter()
+            .map(|&(key, value)| Ok((self.value(key)?, self.value(value)?)));
+        let entries = entries.collect::<PyResult<Vec<_>>>()?;
+        let state = object.state.map(|state| self.value(state)).transpose()?;
+        // An array can be made only once its state is known, so the builder may give a new object.
+        let filled = self
+            .builder
+            .call_method1(intern!(self.py, "fill"), (created, items, entries, state))?;
+        self.remember(id, &filled);
+        Ok(filled)
+    }
+}

@@ -1,0 +1,100 @@
+"""Reading straight into tensors that exist."""
+
+import numpy as np
+import pytest
+import torch
+from awkward import ramp
+from checking import assert_same, saved
+
+import tensorkeep as tk
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(2, 3, 2)
+        self.norm = torch.nn.BatchNorm2d(3)
+        self.embed, self.head = torch.nn.Embedding(4, 3), torch.nn.Linear(3, 4, bias=False)
+        self.head.weight = self.embed.weight
+        self.extra = {"scale": torch.rand(1), "name": str(id(self))}
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def test_a_module_is_filled_in_place_with_casts():
+    source, target = Net(), Net().to(torch.bfloat16, memory_format=torch.channels_last)
+    address = target.conv.weight.data_ptr()
+    assert tk.load_into(target, saved({"net": source.state_dict(), "step": 1}), prefix="net") == (
+        [],
+        [],
+    )
+    assert_same(target.state_dict(), source.bfloat16().state_dict())
+    assert target.conv.weight.data_ptr() == address
+
+
+def test_a_tied_weight_needs_only_one_of_its_names():
+    source, target = Net(), Net()
+    state = source.state_dict()
+    del state["head.weight"]
+    tk.load_into(target, saved(state))
+    assert_same(target.head.weight, source.head.weight)
+
+
+def test_a_tree_of_arrays_with_any_strides():
+    grid, storage = np.zeros((3, 8), np.float16), tk.FloatStorage(2)
+    tree = {
+        "a": [grid[:, ::2], np.zeros((4, 3)).T, torch.zeros(3, 8)[:, 1::2]],
+        "s": storage,
+        "lr": 1,
+    }
+    tk.load_into(tree, saved({"a": [ramp(3, 4)] * 3, "s": ramp(2)}, format="safetensors"))
+    assert all(part.tolist() == ramp(3, 4).tolist() for part in tree["a"])
+    assert not grid[:, 1::2].any() and storage.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        ({"b": torch.zeros(3)}, r"'b' has shape \(2,\)"),
+        ({}, "1 unexpected: 'b'"),
+        ({"b": torch.zeros(2), "c": torch.zeros(1)}, "1 missing: 'c'"),
+        ({"b": torch.empty(2, device="meta")}, "meta"),
+        ({"b": torch.zeros(1).expand(2)}, "expanded"),
+        ({"b": np.frombuffer(bytes(8), np.float32)}, "read-only"),
+        ({"b": torch.empty(2, dtype=torch.bits8)}, "cannot be cast"),
+    ],
+)
+def test_nothing_is_written_unless_everything_fits(second, words):
+    first = torch.zeros(2)
+    with pytest.raises(tk.MismatchError, match=words):
+        tk.load_into({"a": first, **second}, saved({"a": ramp(2), "b": ramp(2)}))
+    assert not first.any()
+
+
+def test_not_strict():
+    tree = {"a": torch.zeros(2), "c": torch.zeros(1)}
+    assert tk.load_into(tree, saved({"a": ramp(2), "b": ramp(2)}), strict=False) == (["c"], ["b"])
+    assert tree["a"].tolist() == [1, 2]
+
+
+def test_damage_is_found_and_verify_finds_it_first():
+    data = bytearray(saved({"w": torch.ones(10_000)}))
+    data[20_000] ^= 1
+    tree = {"w": torch.zeros(10_000)}
+    with pytest.raises(tk.ChecksumError):
+        tk.load_into(tree, data, verify=True)
+    assert not tree["w"].any()
+    with pytest.raises(tk.ChecksumError, match="'w'"):
+        tk.load_into(tree, data)
+
+
+def test_autograd_notices_the_write():
+    weight = torch.ones(2, requires_grad=True)
+    loss = (weight * weight).sum()
+    tk.load_into({"w": weight}, saved({"w": ramp(2)}))
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
