@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import operator
 import reprlib
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -165,5 +166,18 @@ def _with_tensor_attributes(node: Any, first_visit: bool) -> Children | None:
     return enumerate(node) if isinstance(node, set | frozenset) else children(node, first_visit)
 
 
+def _is_flat(tree: Any) -> bool:
+    """Whether the tree is its own table of names, as most state dicts are."""
+    return (
+        isinstance(tree, dict)
+        and not getattr(tree, "__dict__", {}).keys() - {"_metadata"}
+        and set(map(type, tree)) == {str}
+        and set(map(type, tree.values())) == {LazyTensor}
+        and not any(map(operator.attrgetter("_wrapper"), tree.values()))
+    )
+
+
 def lazy_tensors(tree: Any) -> dict[str, LazyTensor]:
+    if _is_flat(tree):
+        return dict(tree)
     return unique(walk(tree, lambda node: type(node) is LazyTensor, _with_tensor_attributes))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -103,8 +105,21 @@ class Checkpoint:
 
 
 def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
-    leaves = [LazyTensor._of(view, loader) for view in opened.views()]
-    return _build(opened, loader, trusted, leaves)
+    with _without_collection():
+        leaves = list(map(LazyTensor._of, opened.views(), itertools.repeat(loader)))
+        return _build(opened, loader, trusted, leaves)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Making many objects that all survive would set off one useless collection after another."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _build(opened: OpenedFile, loader: Loader, trusted: dict[str, type], leaves: list[Any]) -> Any:

@@ -3,6 +3,12 @@
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use compact_str::CompactString;
+use smallvec::SmallVec;
+
+/// The tuples that spell a tensor fit inline. Allocation is most of what opening a file costs.
+pub type Items = SmallVec<[Id; 6]>;
+
 /// The identity of a value in its [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id(u32);
@@ -30,15 +36,15 @@ pub enum Node {
     /// Little-endian two's complement, for what `Int` cannot hold.
     BigInt(Box<[u8]>),
     Float(f64),
-    Str(Box<str>),
+    Str(CompactString),
     /// Text with lone surrogates, in Python's `surrogatepass` encoding.
     SurrogateStr(Box<[u8]>),
     Bytes(Arc<[u8]>),
     ByteArray(Arc<[u8]>),
-    Tuple(Vec<Id>),
-    List(Vec<Id>),
-    Set(Vec<Id>),
-    FrozenSet(Vec<Id>),
+    Tuple(Items),
+    List(Items),
+    Set(Items),
+    FrozenSet(Items),
     Dict(Vec<(Id, Id)>),
     Global(Box<Global>),
     Object(Box<Object>),
@@ -129,7 +135,7 @@ impl Default for Graph {
             Node::None,
             Node::Bool(false),
             Node::Bool(true),
-            Node::Tuple(Vec::new()),
+            Node::Tuple(Items::new()),
         ];
         nodes.extend((0..=255).map(Node::Int));
         Self { nodes }
@@ -153,6 +159,11 @@ impl Graph {
         (start as u32..self.nodes.len() as u32).map(Id)
     }
 
+    /// Only a hint: if the memory is not to be had, nothing happens.
+    pub fn reserve(&mut self, additional: usize) {
+        _ = self.nodes.try_reserve(additional);
+    }
+
     pub(crate) fn truncate(&mut self, len: usize) {
         self.nodes.truncate(len);
     }
@@ -174,7 +185,8 @@ impl Graph {
         self.add(Node::Str(text.into()))
     }
 
-    pub fn add_tuple(&mut self, items: Vec<Id>) -> Id {
+    pub fn add_tuple(&mut self, items: impl Into<Items>) -> Id {
+        let items = items.into();
         if items.is_empty() {
             Id::EMPTY_TUPLE
         } else {

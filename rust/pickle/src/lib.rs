@@ -14,7 +14,7 @@ mod text;
 mod writer;
 
 pub use error::{Error, ErrorKind};
-pub use graph::{Construction, Global, Graph, Id, Node, Object};
+pub use graph::{Construction, Global, Graph, Id, Items, Node, Object};
 pub use limits::check_limits;
 pub use reader::read;
 pub use writer::write;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::Input;
-use crate::{Construction, Graph, Id, Node, Object, opcode as op, text};
+use crate::{Construction, Graph, Id, Items, Node, Object, opcode as op, text};
 
 /// Reads the pickle that starts `bytes` into `graph`, and returns its value and its length.
 ///
@@ -177,11 +177,11 @@ impl Machine<'_> {
                 Node::Tuple(self.pop_many(usize::from(code - op::TUPLE1) + 1)?)
             }
             op::TUPLE => Node::Tuple(self.pop_marked()?),
-            op::EMPTY_LIST => Node::List(Vec::new()),
+            op::EMPTY_LIST => Node::List(Items::new()),
             op::LIST => Node::List(self.pop_marked()?),
             op::EMPTY_DICT => Node::Dict(Vec::new()),
             op::DICT => Node::Dict(pairs(&self.pop_marked()?)?.collect()),
-            op::EMPTY_SET => Node::Set(Vec::new()),
+            op::EMPTY_SET => Node::Set(Items::new()),
             op::FROZENSET => Node::FrozenSet(self.pop_marked()?),
 
             op::GLOBAL => return self.global_from_lines(),
@@ -242,17 +242,23 @@ impl Machine<'_> {
         Ok(top)
     }
 
-    fn pop_many(&mut self, count: usize) -> Result<Vec<Id>> {
+    fn pop_many(&mut self, count: usize) -> Result<Items> {
         let start = self.start_of_last(count)?;
-        Ok(self.stack.drain(start..).collect())
+        Ok(self.pop_from(start))
     }
 
-    fn pop_marked(&mut self) -> Result<Vec<Id>> {
+    fn pop_from(&mut self, start: usize) -> Items {
+        let items = Items::from_slice(&self.stack[start..]);
+        self.stack.truncate(start);
+        items
+    }
+
+    fn pop_marked(&mut self) -> Result<Items> {
         let start = self
             .marks
             .pop()
             .ok_or(ErrorKind::Malformed("a mark is missing"))?;
-        Ok(self.stack.drain(start..).collect())
+        Ok(self.pop_from(start))
     }
 
     fn discard(&mut self) -> Result<()> {
@@ -276,7 +282,7 @@ impl Machine<'_> {
         }
     }
 
-    fn append(&mut self, new: Vec<Id>) -> Result<()> {
+    fn append(&mut self, new: Items) -> Result<()> {
         let target = self.top()?;
         match &mut self.graph[target] {
             Node::List(items) | Node::Set(items) => items.extend(new),

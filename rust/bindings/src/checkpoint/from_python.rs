@@ -10,7 +10,7 @@ use pyo3::types::{
     PyTuple,
 };
 use tensorkeep_formats::Contents;
-use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object};
+use tensorkeep_pickle::{Construction, Graph, Id, Items, MAX_DEPTH, Node, Object};
 
 use super::error::UnsavableValueError;
 use super::view::TensorView;
@@ -198,7 +198,7 @@ impl<'py> Collector<'_, 'py> {
             return Ok(id);
         }
         let id = self.remember(value, Node::None);
-        object.items = self.items(recipe.items, in_object)?;
+        object.items = self.items(recipe.items, in_object)?.into_vec();
         object.entries = self.entries(recipe.entries, in_object)?;
         object.state = recipe
             .state
@@ -208,7 +208,7 @@ impl<'py> Collector<'_, 'py> {
         Ok(id)
     }
 
-    fn items(&mut self, items: Vec<Value<'py>>, in_object: bool) -> PyResult<Vec<Id>> {
+    fn items(&mut self, items: Vec<Value<'py>>, in_object: bool) -> PyResult<Items> {
         let item = |(index, item): (usize, &Value<'py>)| {
             self.value(item, in_object)
                 .inspect_err(|_| self.path.push(PyInt::new(item.py(), index).into_any()))

@@ -67,7 +67,7 @@ impl TensorView {
             ),
             None => Storage::Absent,
         };
-        let tensor = Layout::new(shape, strides, offset / dtype.size())
+        let tensor = Layout::new(shape.into(), strides.into(), offset / dtype.size())
             .and_then(|layout| Tensor::new(dtype, layout, storage));
         let mut tensor = tensor.map_err(|error| PyValueError::new_err(error.to_string()))?;
         (tensor.conj, tensor.neg) = (conj, neg);

@@ -1,13 +1,14 @@
 //! Reads `.metadata`, a pickle of torch's dataclasses, without building any of them.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
+use foldhash::{HashMap, HashMapExt};
 use indexmap::IndexMap;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{self as pickle, Graph, Id};
 
 use crate::error::{corrupt, over_limit};
+use crate::tensor::Dimensions;
 use crate::torch::{count, dimensions, dtype};
 use crate::{Error, Result};
 
@@ -23,7 +24,7 @@ pub struct Place {
 pub enum SavedValue {
     Tensor {
         dtype: DType,
-        shape: Vec<usize>,
+        shape: Dimensions,
         chunks: Vec<(Vec<Range<usize>>, Place)>,
     },
     Object(Place),
@@ -46,7 +47,7 @@ fn malformed(what: &str) -> Error {
     corrupt!("the metadata is malformed: {what} cannot be read")
 }
 
-type Places<'a> = HashMap<(&'a str, Option<Vec<usize>>), Id>;
+type Places<'a> = HashMap<(&'a str, Option<Dimensions>), Id>;
 
 impl Saved {
     /// Merges one metadata file in.
@@ -142,7 +143,7 @@ fn value<'a>(
     described: Id,
     places: &mut Places<'a>,
 ) -> Result<SavedValue> {
-    let mut locate = |offset: Option<Vec<usize>>| {
+    let mut locate = |offset: Option<Dimensions>| {
         let found = places.remove(&(name, offset));
         found
             .map(|id| {

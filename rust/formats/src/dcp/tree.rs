@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorkeep_pickle::{Graph, Id, Node};
+use tensorkeep_pickle::{Graph, Id, Items, Node};
 
 use super::metadata::Step;
 use crate::Result;
@@ -54,7 +54,7 @@ impl Tree {
             }
             let child = match next {
                 Some(Step::Key(_)) => graph.add(Node::Dict(Vec::new())),
-                Some(Step::Position(_)) => graph.add(Node::List(Vec::new())),
+                Some(Step::Position(_)) => graph.add(Node::List(Items::new())),
                 None => leaf,
             };
             self.attach(graph, parent, step, child)
@@ -76,7 +76,7 @@ impl Tree {
             (Node::List(items), &Step::Position(position)) => {
                 let added = (position + 1).saturating_sub(items.len());
                 self.padding_left = self.padding_left.checked_sub(added)?;
-                items.resize(items.len() + added, Id::NONE);
+                items.extend(std::iter::repeat_n(Id::NONE, added));
                 items[position] = child;
             }
             _ => return None,

@@ -103,7 +103,7 @@ fn tensor(name: &str, described: Described, data: &Span) -> Result<Tensor> {
             }
         }
     }
-    let layout = Layout::row_major(shape)?;
+    let layout = Layout::row_major(shape.into())?;
     let size = (layout.numel() * dtype.size()) as u64;
     if end.checked_sub(start) != Some(size) {
         return Err(corrupt!(
@@ -119,6 +119,6 @@ fn tensor(name: &str, described: Described, data: &Span) -> Result<Tensor> {
     Tensor::new(
         dtype,
         layout,
-        Record::new(name.into(), data.slice(start, size)?, None).into(),
+        Record::new(name, data.slice(start, size)?, None).into(),
     )
 }

@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::Result;
 use crate::error::{corrupt, invalid, over_limit};
 
@@ -8,16 +10,18 @@ const MAX_DIMENSIONS: usize = 64;
 /// Small enough that a count of elements times the widest element fits an `isize`.
 const MAX_ELEMENTS: usize = isize::MAX as usize / 32;
 
+pub type Dimensions = SmallVec<[usize; 4]>;
+
 /// Where a tensor's elements lie in its storage, in elements. Its arithmetic cannot overflow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    pub(super) shape: Vec<usize>,
-    pub(super) strides: Vec<usize>,
+    pub(super) shape: Dimensions,
+    pub(super) strides: Dimensions,
     pub(super) offset: usize,
 }
 
 impl Layout {
-    pub fn new(shape: Vec<usize>, strides: Vec<usize>, offset: usize) -> Result<Self> {
+    pub fn new(shape: Dimensions, strides: Dimensions, offset: usize) -> Result<Self> {
         check_shape(&shape)?;
         if shape.len() != strides.len() {
             return Err(corrupt!(
@@ -45,7 +49,12 @@ impl Layout {
         })
     }
 
-    pub fn row_major(shape: Vec<usize>) -> Result<Self> {
+    /// `len` consecutive elements.
+    pub fn run(offset: usize, len: usize) -> Result<Self> {
+        Self::new(smallvec![len], smallvec![1], offset)
+    }
+
+    pub fn row_major(shape: Dimensions) -> Result<Self> {
         check_shape(&shape)?;
         Ok(Self {
             strides: row_major_strides(&shape),
@@ -56,8 +65,8 @@ impl Layout {
 
     pub(crate) fn flat(elements: Range<usize>) -> Self {
         Self {
-            shape: vec![elements.len()],
-            strides: vec![1],
+            shape: smallvec![elements.len()],
+            strides: smallvec![1],
             offset: elements.start,
         }
     }
@@ -217,8 +226,8 @@ fn check_shape(shape: &[usize]) -> Result<()> {
     }
 }
 
-pub(super) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; shape.len()];
+pub(super) fn row_major_strides(shape: &[usize]) -> Dimensions {
+    let mut strides: Dimensions = smallvec![1; shape.len()];
     for dimension in (1..shape.len()).rev() {
         strides[dimension - 1] = strides[dimension] * shape[dimension].max(1);
     }

@@ -9,7 +9,7 @@ mod storage;
 mod view;
 
 pub(crate) use joined::{Chunk, Joined};
-pub use layout::Layout;
+pub use layout::{Dimensions, Layout};
 pub use pass::{Pass, Verify};
 pub use record::Record;
 pub use storage::Storage;

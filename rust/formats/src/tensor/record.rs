@@ -1,5 +1,7 @@
 use std::sync::OnceLock;
 
+use compact_str::CompactString;
+
 use super::storage::next_id;
 use crate::source::Span;
 use crate::{Error, ErrorKind, Result};
@@ -11,7 +13,7 @@ pub struct Record {
     id: u64,
     /// The joined storage that this is a chunk of.
     whole: OnceLock<u64>,
-    name: String,
+    name: CompactString,
     size: u64,
     crc: Option<u32>,
     concurrent: bool,
@@ -20,12 +22,12 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(name: String, span: Span, crc: Option<u32>) -> Self {
+    pub fn new(name: impl Into<CompactString>, span: Span, crc: Option<u32>) -> Self {
         let (size, concurrent) = (span.size(), span.source().is_concurrent());
         Self {
             id: next_id(),
             whole: OnceLock::new(),
-            name,
+            name: name.into(),
             size,
             crc,
             concurrent,
@@ -36,7 +38,7 @@ impl Record {
 
     /// A record inside `container` whose place takes a read to find, which opening should not pay for.
     pub fn deferred(
-        name: String,
+        name: CompactString,
         size: u64,
         crc: Option<u32>,
         container: &Span,

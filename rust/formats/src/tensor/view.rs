@@ -79,16 +79,6 @@ impl Tensor {
         })
     }
 
-    /// A range of the storage's elements as they are stored: neither conjugated nor negated.
-    pub fn stored(&self, elements: Range<usize>) -> Result<Self> {
-        let layout = Layout::new(vec![elements.len()], vec![1], elements.start)?;
-        Ok(Self {
-            conj: false,
-            neg: false,
-            ..self.view(self.dtype, layout)?
-        })
-    }
-
     /// Whether the values are one run of the storage, byte for byte.
     pub fn is_verbatim(&self) -> bool {
         self.layout.is_row_major() && !self.conj && !self.neg && !self.big_endian

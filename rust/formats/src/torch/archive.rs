@@ -1,7 +1,7 @@
 //! Reads the zip format and TorchScript archives, zipped or extracted.
 
-use std::collections::HashMap;
-
+use compact_str::CompactString;
+use foldhash::HashMap;
 use tensorkeep_pickle::{self as pickle, Id, Node};
 
 use super::METADATA_RECORD;
@@ -30,8 +30,8 @@ struct Zipped {
 }
 
 impl Zipped {
-    fn key(&self, name: &str) -> String {
-        let mut key = [&self.prefix, name].concat();
+    fn key(&self, name: &str) -> CompactString {
+        let mut key = CompactString::from_iter([&self.prefix, name]);
         key.make_ascii_lowercase();
         key
     }
@@ -50,7 +50,7 @@ impl Archive for Zipped {
 impl Archive for Folder {
     fn record(&mut self, name: &str) -> Result<Option<Record>> {
         self.has(name)
-            .then(|| Ok(Record::new(name.into(), self.open(name)?, None)))
+            .then(|| Ok(Record::new(name, self.open(name)?, None)))
             .transpose()
     }
 }
@@ -137,14 +137,16 @@ fn read_pickle(
         return Ok(None);
     };
     let start = contents.graph.len();
+    // About what a state dict needs, which spares moving the graph as it grows.
+    contents.graph.reserve(bytes.len() / 10);
     let (root, _) = pickle::read(&mut contents.graph, &bytes)?;
     contents.pickled_size += bytes.len() as u64;
-    let mut storages = HashMap::<String, Storage>::new();
+    let mut storages = HashMap::<CompactString, Storage>::default();
     rebuild(contents, start, |graph, key| {
         let Some(id) = StorageId::parse(graph, key)? else {
             return Ok(None);
         };
-        let name = [stem, "/", &id.key].concat();
+        let name = CompactString::from_iter([stem, "/", &id.key]);
         let storage = match storages.get(&name) {
             Some(storage) => storage.clone(),
             None => {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tensorkeep_kernels::DType;
-use tensorkeep_pickle::{self as pickle, Construction, Graph, Id, Node, Object};
+use tensorkeep_pickle::{self as pickle, Construction, Graph, Id, Items, Node, Object};
 
 use super::RETYPE;
 use crate::error::invalid;
@@ -71,7 +71,7 @@ impl Speller {
     }
 
     fn counts(&mut self, counts: &[usize]) -> Id {
-        let items = counts
+        let items: Items = counts
             .iter()
             .map(|&count| self.graph.add_int(count as i64))
             .collect();

@@ -7,6 +7,7 @@ use tensorkeep_pickle::{Construction, Graph, Id, Node, Object};
 
 use super::{RETYPE, legacy};
 use crate::error::{corrupt, unsupported};
+use crate::tensor::Dimensions;
 use crate::{Contents, Entry, Layout, Result, Role, Storage, Tensor};
 
 /// A persistent id that names a storage.
@@ -25,7 +26,7 @@ pub fn count(graph: &Graph, id: Id) -> Option<usize> {
 }
 
 /// A tuple, a list or a `torch.Size` of counts.
-pub fn dimensions(graph: &Graph, id: Id) -> Option<Vec<usize>> {
+pub fn dimensions(graph: &Graph, id: Id) -> Option<Dimensions> {
     let id = match graph.object(id) {
         Some(size) => *graph.sequence(size.args)?.first()?,
         None => id,
@@ -103,11 +104,7 @@ impl<'a> StorageId<'a> {
             ));
         }
         let (offset, len) = self.view.unwrap_or((0, self.count));
-        let mut tensor = Tensor::new(
-            self.dtype,
-            Layout::new(vec![len], vec![1], offset)?,
-            storage,
-        )?;
+        let mut tensor = Tensor::new(self.dtype, Layout::run(offset, len)?, storage)?;
         tensor.big_endian = big_endian;
         let location = (self.location != "cpu").then(|| self.location.into());
         Ok(Entry {
@@ -127,6 +124,8 @@ pub fn rebuild(
     let ids = || contents.graph.ids_from(start);
     // Storages go first: an old tensor is created before the storage in its state.
     let (storages, calls) = (ids(), ids());
+    let is_persistent = |&id: &Id| matches!(contents.graph[id], Node::Persistent(_));
+    contents.entries.reserve(2 * ids().filter(is_persistent).count());
     for id in storages {
         let Node::Persistent(key) = contents.graph[id] else {
             continue;
@@ -216,7 +215,7 @@ impl Rewriter {
             (("__builtin__" | "builtins", kind @ ("set" | "frozenset")), &[items])
                 if graph.sequence(items).is_some() =>
             {
-                let items = self.copy(graph, items)?.to_vec();
+                let items = self.copy(graph, items)?.into();
                 if kind == "set" {
                     Node::Set(items)
                 } else {

@@ -94,7 +94,7 @@ impl Tables {
             let row = table.next(&mut self.graph)?;
             let [key, location, class] = self.row(row)?;
             let (key, (dtype, role)) = (self.key(key)?, storage_class(&self.graph, class)?);
-            let layout = Layout::row_major(vec![table.count()?])?;
+            let layout = Layout::run(0, table.count()?)?;
             let record = Record::new(
                 key.clone(),
                 table.take((layout.numel() * dtype.size()) as u64)?,
@@ -118,7 +118,7 @@ impl Tables {
         for &view in self.graph.sequence(views).ok_or_else(malformed)? {
             let [key, whole, offset, len] = self.row(view)?;
             let whole = self.get(&self.key(whole)?)?;
-            let layout = Layout::new(vec![self.count(len)?], vec![1], self.count(offset)?)?;
+            let layout = Layout::run(self.count(offset)?, self.count(len)?)?;
             let entry = Entry {
                 role: whole.role,
                 ..view_of(whole, whole.tensor.dtype(), layout)?
@@ -139,7 +139,7 @@ impl Tables {
                     "a tensor has {rank} dimensions; the limit is 64"
                 ));
             }
-            let mut counts = || (0..rank).map(|_| table.count()).collect::<Result<Vec<_>>>();
+            let mut counts = || (0..rank).map(|_| table.count()).collect::<Result<_>>();
             let layout = Layout::new(counts()?, counts()?, table.count()?)?;
             let entry = match storage {
                 Id::NONE => empty(tensorkeep_kernels::DType::Float32)?,

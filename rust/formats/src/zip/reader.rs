@@ -1,6 +1,7 @@
-use std::collections::HashMap;
-
+use compact_str::CompactString;
+use foldhash::{HashMap, HashMapExt};
 use rawzip::{CompressionMethod, ZipLocator};
+use smallvec::SmallVec;
 
 use super::{LOCAL_HEADER_SIZE, LOCAL_SIGNATURE};
 use crate::error::{corrupt, over_limit, unsupported};
@@ -19,14 +20,14 @@ pub struct ZipReader {
     source: Span,
     entries: Vec<ZipEntry>,
     /// `None` marks a name that occurs twice.
-    by_name: HashMap<String, Option<usize>>,
+    by_name: HashMap<CompactString, Option<usize>>,
     has_crcs: bool,
     spills: Spills,
 }
 
 #[derive(Clone)]
 struct ZipEntry {
-    raw_name: Box<[u8]>,
+    raw_name: SmallVec<[u8; 32]>,
     header_offset: u64,
     stored_size: u64,
     size: u64,
@@ -102,11 +103,11 @@ impl ZipReader {
 
     /// The names as they are looked up, in no order.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.by_name.keys().map(String::as_str)
+        self.by_name.keys().map(CompactString::as_str)
     }
 
     /// The first few names, for a message.
-    pub fn sample_names(&self) -> Vec<String> {
+    pub fn sample_names(&self) -> Vec<CompactString> {
         let names = self.entries.iter().map(ZipEntry::name);
         names
             .filter(|name| !name.ends_with('/') && !name.starts_with("__MACOSX"))
@@ -196,15 +197,18 @@ impl ZipReader {
 }
 
 impl ZipEntry {
-    fn name(&self) -> String {
-        String::from_utf8_lossy(&self.raw_name).into_owned()
+    fn name(&self) -> CompactString {
+        str::from_utf8(&self.raw_name).map_or_else(
+            |_| CompactString::from_utf8_lossy(&self.raw_name),
+            CompactString::new,
+        )
     }
 
-    fn key(&self) -> String {
+    fn key(&self) -> CompactString {
         let mut key = self.name();
         key.make_ascii_lowercase();
         if key.contains('\\') {
-            key.replace('\\', "/")
+            key.replace('\\', "/").into()
         } else {
             key
         }
