@@ -1,0 +1,73 @@
+//! What every format's target does with whatever opens. Errors are fine; panics and hangs are not.
+
+use tensorkeep_buffer::Buffer;
+use tensorkeep_formats::output::{Draft, Sink};
+use tensorkeep_formats::source::Span;
+use tensorkeep_formats::{
+    Checkpoint, Keep, Plan, Progress, Result, Verify, bulk, open_path, open_source, torch,
+};
+use tensorkeep_kernels::DType;
+
+const MOST_BYTES: usize = 1 << 20;
+
+struct Discard;
+
+impl Sink for Discard {
+    fn is_positional(&self) -> bool {
+        false
+    }
+
+    fn write_at(&self, _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Opens `data` if it has `signature` at `offset`, which keeps a target on its own parser.
+pub fn open_file(data: &[u8], offset: usize, signature: &[u8]) {
+    if data
+        .get(offset..)
+        .is_some_and(|rest| rest.starts_with(signature))
+    {
+        _ = open_source(&Span::new(Buffer::from(data.to_vec()), "input")).and_then(use_all);
+    }
+}
+
+/// Opens a folder of files, which `=====` separates in `data`.
+pub fn open_folder(mut data: &[u8], names: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
+    for name in names {
+        let end = data
+            .windows(5)
+            .position(|found| found == b"=====")
+            .unwrap_or(data.len());
+        std::fs::write(folder.path().join(name), &data[..end]).unwrap();
+        data = data.get(end + 5..).unwrap_or_default();
+    }
+    _ = open_path(folder.path()).and_then(use_all);
+}
+
+fn use_all(checkpoint: Checkpoint) -> Result<()> {
+    let entries = &checkpoint.contents.entries;
+    let sizes = entries.iter().map(|entry| {
+        entry
+            .tensor
+            .size_as(entry.tensor.dtype())
+            .max(entry.tensor.storage().size().unwrap_or(0) as usize)
+    });
+    if sizes.fold(0, usize::saturating_add) > MOST_BYTES {
+        return Ok(());
+    }
+    let progress = Progress::default();
+    bulk::verify(&checkpoint.storages(), &progress)?;
+    for entry in entries {
+        _ = bulk::compare(&entry.tensor, &entry.tensor, &progress);
+    }
+    let plan = Plan::new(entries, Some(DType::Float16), Keep::WholeStorages)?;
+    let requests: Vec<_> = plan
+        .storages
+        .iter()
+        .map(|planned| (&planned.source, planned.dtype))
+        .collect();
+    bulk::load(&requests, Verify::Never)?;
+    torch::draft(checkpoint.contents, checkpoint.root, None)?.write(&Discard, &progress)
+}
