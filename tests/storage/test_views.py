@@ -33,10 +33,10 @@ def test_a_view_shares_pins_and_outlives(export):
 
 def test_consumers_that_drop_their_export_keep_valid_memory():
     storage = tk.FloatStorage(1 << 20).fill_(1)
-    tensor = torch.frombuffer(storage, dtype=torch.float32)
+    array = np.ndarray(1 << 20, np.float32, buffer=storage)
     storage.resize_(0)
     tk.empty_cache()
-    assert tensor.sum() == 1 << 20
+    assert array.sum() == 1 << 20
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float16, np.bool_, ml_dtypes.bfloat16])
@@ -168,3 +168,13 @@ def test_freed_memory_is_reused_but_never_shown():
     address = source.clone().data_ptr()
     assert source.clone().data_ptr() == address
     assert not tk.ByteStorage(8 << 20).numpy().any()
+
+
+def test_a_collection_during_construction_is_harmless():
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1)
+    try:
+        storages = [tk.IntStorage([index]).clone() for index in range(2000)]
+    finally:
+        gc.set_threshold(*thresholds)
+    assert [storage[0] for storage in storages] == list(range(2000))

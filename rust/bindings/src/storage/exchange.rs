@@ -127,7 +127,7 @@ impl Storage {
     ) -> PyResult<()> {
         let (py, this) = (slf.py(), slf.get());
         let memory = Bound::new(py, Memory::with_dtype(this.exported(py)?, this.dtype))?;
-        // `torch.frombuffer` and `np.ndarray(buffer=)` end their export at once and keep only the
+        // Consumers such as `np.ndarray(buffer=)` end their export at once and keep only the
         // storage. They ask for plain memory, whereas a memoryview accepts every layout.
         if flags & ffi::PyBUF_INDIRECT != ffi::PyBUF_INDIRECT {
             this.block.keep_present_memory();

@@ -21,15 +21,17 @@ type Object<'py> = Bound<'py, PyAny>;
 /// A one-dimensional array of one dtype, with the API of `torch.TypedStorage`.
 #[pyclass(frozen, subclass, extends = Storage, module = "tensorkeep")]
 pub struct TypedStorage {
+    /// Always set once the object is built. Creating its `__dict__` can start a garbage collection
+    /// before that, which traverses this field while it is still zeroed, that is, `None`.
     #[pyo3(get, name = "_untyped_storage")]
-    untyped: Py<UntypedStorage>,
+    untyped: Option<Py<UntypedStorage>>,
 }
 
 impl TypedStorage {
     fn over(untyped: &Bound<'_, UntypedStorage>, dtype: DType) -> PyClassInitializer<Self> {
         let block = Arc::clone(&untyped.as_super().get().block);
         PyClassInitializer::from(Storage { block, dtype }).add_subclass(Self {
-            untyped: untyped.clone().unbind(),
+            untyped: Some(untyped.clone().unbind()),
         })
     }
 
@@ -139,8 +141,8 @@ impl TypedStorage {
     }
 
     /// The bytes underneath; not a copy.
-    fn untyped(&self) -> &Py<UntypedStorage> {
-        &self.untyped
+    fn untyped(&self) -> Option<&Py<UntypedStorage>> {
+        self.untyped.as_ref()
     }
 
     fn pickle_storage_type(slf: &Bound<'_, Self>) -> PyResult<&'static str> {

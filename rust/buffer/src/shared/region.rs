@@ -15,8 +15,11 @@ use crate::{ALIGNMENT, Buffer};
 /// The largest slot and the segment's size, for each class of the pool.
 const CLASSES: [(usize, usize); 2] = [(64 << 10, 4 << 20), (Region::LARGEST_POOLED, 64 << 20)];
 
-/// The segment being filled and how much of it is handed out, by access and class.
-static POOL: PerProcess<[[(Weak<Segment>, usize); CLASSES.len()]; 2]> = PerProcess::new();
+/// The segment being filled, and how much of it is handed out.
+type Cursor = (Weak<Segment>, usize);
+
+/// By access and class.
+static POOL: PerProcess<[[Cursor; CLASSES.len()]; 2]> = PerProcess::new();
 
 /// A range of a segment.
 pub struct Region {
