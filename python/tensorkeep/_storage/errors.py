@@ -4,7 +4,7 @@ import functools
 
 
 @functools.cache
-def _also_runtime_error(base: type[Exception]) -> type[Exception]:
+def _also_runtime_error(base: type) -> type[Exception]:
     def reduce(error: Exception) -> tuple[object, ...]:
         return create, (base, *error.args)
 
@@ -12,7 +12,7 @@ def _also_runtime_error(base: type[Exception]) -> type[Exception]:
     return type(base.__name__, (base, RuntimeError), members)
 
 
-def create(base: type[Exception], *args: object) -> Exception:
+def create(base: type, *args: object) -> Exception:
     return _also_runtime_error(base)(*args)
 
 

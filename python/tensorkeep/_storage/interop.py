@@ -16,15 +16,14 @@ if TYPE_CHECKING:
 _NOT_CONTIGUOUS = "the memory is not C-contiguous; make a contiguous copy first"
 
 
-def numpy_bytes(array: Any) -> np.ndarray[Any, Any] | None:
+def numpy_bytes(array: Any) -> Any:
     """A byte view of a NumPy array, or None for any other object."""
     np = sys.modules.get("numpy")
     if np is None or not isinstance(array, np.ndarray):
         return None
     if not array.flags.c_contiguous:
         raise BufferError(_NOT_CONTIGUOUS)
-    view: np.ndarray[Any, Any] = np.asarray(array).reshape(-1).view(np.uint8)
-    return view
+    return np.asarray(array).reshape(-1).view(np.uint8)
 
 
 def locate_in_torch(obj: Any) -> tuple[torch.UntypedStorage, int, int, torch.dtype] | None:

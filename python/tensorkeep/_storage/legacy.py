@@ -71,12 +71,13 @@ class _LegacyStorage(TypedStorage, metaclass=_LegacyStorageMeta):
     @classmethod
     def _new_shared(cls, size: int) -> TypedStorage:  # type: ignore[override]
         nbytes = operator.index(size) * cls.dtype.itemsize
-        return cls(wrap_storage=UntypedStorage._new_shared(nbytes))
+        return TypedStorage(wrap_storage=UntypedStorage._new_shared(nbytes), dtype=cls.dtype)
 
     @classmethod
     def _new_shared_filename(cls, manager: bytes, obj: bytes, size: int) -> TypedStorage:
         nbytes = operator.index(size) * cls.dtype.itemsize
-        return cls(wrap_storage=UntypedStorage._new_shared_filename_cpu(manager, obj, nbytes))
+        untyped = UntypedStorage._new_shared_filename_cpu(manager, obj, nbytes)
+        return TypedStorage(wrap_storage=untyped, dtype=cls.dtype)
 
 
 def storage_type(storage: Any, target: object) -> object:

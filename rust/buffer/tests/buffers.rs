@@ -35,8 +35,9 @@ fn only_a_shared_mapping_writes_to_its_file() {
     file.write_all(b"abcd").unwrap();
     let map = |mode| Buffer::map_file(&file, 1, 2, mode).unwrap();
     for (mode, expected) in [(MapMode::CopyOnWrite, b"bc"), (MapMode::Shared, b"xx")] {
+        let mapped = map(mode);
         // SAFETY: no other slice is in use.
-        unsafe { map(mode).as_mut_slice() }.unwrap().fill(b'x');
+        unsafe { mapped.as_mut_slice() }.unwrap().fill(b'x');
         assert_eq!(map(MapMode::ReadOnly).as_slice(), expected);
     }
     assert!(!map(MapMode::ReadOnly).is_writable());
