@@ -11,19 +11,23 @@
 //! assert_eq!(u16::from_ne_bytes(half), 0x3E00);
 //! ```
 
+mod batch;
 mod cast;
 mod dtype;
+pub mod entropy;
 mod environment;
 mod float_mode;
 mod in_place;
 pub mod interrupt;
 pub mod parallel;
+pub mod planes;
 pub mod pool;
 mod simd;
 mod small_float;
 mod stores;
 mod strided;
 
+pub use batch::copy_all;
 pub use cast::{CastError, cast};
 pub use dtype::DType;
 pub use environment::{EnvironmentError, check_environment};

@@ -1,0 +1,187 @@
+use std::mem;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use ring::aead::LessSafeKey;
+use tensorkeep_buffer::{Buffer, BufferMut};
+
+use super::{FRAME_HEADER_SIZE, Frame, LAST, MAGIC, Position, VERSION, for_each, seal};
+use crate::key::SALT_SIZE;
+use crate::{Chunk, Error, Pipeline, Result, random_bytes, with_scratch};
+
+/// Writes one stream. Each position may be encoded only once, since it is the cipher's nonce.
+pub struct Encoder {
+    pipeline: Pipeline,
+    header: Vec<u8>,
+    seed: u32,
+    cipher: Option<LessSafeKey>,
+    width: Option<usize>,
+}
+
+impl Encoder {
+    /// `context` names the stream's place, and `width` is the size of its elements, if known.
+    pub fn new(pipeline: &Pipeline, context: &[u8], width: Option<usize>) -> Result<Self> {
+        let binding = pipeline.binding(context);
+        let mut header = MAGIC.to_vec();
+        let size = pipeline.chunk_size().ilog2() as u8;
+        header.extend([VERSION, size, pipeline.is_encrypted().into()]);
+        header.extend(crc32fast::hash(&binding).to_le_bytes());
+        let seed = crc32fast::hash(&header);
+        header.extend(seed.to_le_bytes());
+        let mut cipher = None;
+        if let Some(key) = pipeline.key() {
+            let salt = random_bytes::<SALT_SIZE>()?;
+            let secret = key.for_stream(&salt);
+            let block = [salt, secret.check_value()].concat();
+            header.extend(&block);
+            header.extend(crc32fast::hash(&block).to_le_bytes());
+            cipher = Some(secret.cipher(&header, &binding));
+        }
+        Ok(Self {
+            pipeline: pipeline.clone(),
+            header,
+            seed,
+            cipher,
+            width,
+        })
+    }
+
+    /// The room that the frames of `len` bytes need, with the stream's header.
+    pub fn max_run_len(&self, len: usize) -> usize {
+        let size = self.pipeline.chunk_size();
+        let frame = |len| FRAME_HEADER_SIZE + self.pipeline.max_encoded_len(len);
+        self.header.len() + len / size * frame(size) + frame(len % size)
+    }
+
+    /// Writes the frame of one chunk, after the stream's header if it is the first. Gives the frame
+    /// and the number of bytes written.
+    pub fn encode(
+        &self,
+        position: Position,
+        is_last: bool,
+        src: &[u8],
+        dst: &mut [u8],
+    ) -> Result<(Frame, usize)> {
+        let start = if position.index == 0 {
+            self.header.len()
+        } else {
+            0
+        };
+        dst[..start].copy_from_slice(&self.header[..start]);
+        let (head, payload) = dst[start..].split_at_mut(FRAME_HEADER_SIZE);
+        let chunk = Chunk {
+            position,
+            is_last,
+            width: self.width,
+            cipher: self.cipher.as_ref(),
+        };
+        let len = self.pipeline.encode_chunk(src, payload, &chunk)?;
+        let frame = Frame {
+            position,
+            is_last,
+            decoded_len: src.len() as u32,
+            payload_len: len as u32,
+            payload_crc: crc32fast::hash(&payload[..len]),
+        };
+        let flagged = frame.decoded_len | if is_last { LAST } else { 0 };
+        let fields = [
+            position.index,
+            flagged,
+            frame.payload_len,
+            frame.payload_crc,
+        ];
+        let fields = fields.map(u32::to_le_bytes);
+        head[..16].copy_from_slice(fields.as_flattened());
+        head[16..].copy_from_slice(&seal(self.seed, fields.as_flattened()).to_le_bytes());
+        Ok((frame, start + frame.size()))
+    }
+
+    /// The frames of `data`, encoded in parallel. Advances `position`, even if it fails.
+    pub fn encode_run(&self, position: &mut Position, data: &[u8], ends: bool) -> Result<Buffer> {
+        let (size, first) = (self.pipeline.chunk_size(), *position);
+        let count = data.len().div_ceil(size).max(ends.into());
+        position.index = u32::try_from(first.index as usize + count)
+            .map_err(|_| Error::Invalid("a stream holds fewer than 2^32 chunks".into()))?;
+        position.offset += data.len() as u64;
+
+        let mut output = BufferMut::for_overwrite(self.max_run_len(data.len()))?;
+        let line = Line::new(&mut output);
+        for_each(0..count, self.pipeline.is_concurrent(), |number| {
+            let mut turn = Turn {
+                line: &line,
+                number: Some(number),
+            };
+            let src = &data[number * size..data.len().min((number + 1) * size)];
+            let position = Position {
+                index: first.index + number as u32,
+                offset: first.offset + (number * size) as u64,
+            };
+            with_scratch(self.max_run_len(src.len()), |frame| {
+                let (_, len) = self.encode(position, ends && number + 1 == count, src, frame)?;
+                turn.claim(len).copy_from_slice(&frame[..len]);
+                Ok(())
+            })
+        })?;
+        let unused = line.into_unused();
+        let len = output.len() - unused;
+        if len < output.len() / 4 {
+            // A small result must not keep a large allocation alive.
+            let mut exact = BufferMut::for_overwrite(len)?;
+            exact.copy_from_slice(&output[..len]);
+            return Ok(exact.freeze());
+        }
+        Ok(output.freeze().slice(0..len).expect("a prefix is in range"))
+    }
+}
+
+/// Hands out consecutive parts of the output, in the order of the chunks.
+struct Line<'a> {
+    next_and_rest: Mutex<(usize, &'a mut [u8])>,
+    moved: Condvar,
+}
+
+impl<'a> Line<'a> {
+    fn new(output: &'a mut [u8]) -> Self {
+        Self {
+            next_and_rest: Mutex::new((0, output)),
+            moved: Condvar::new(),
+        }
+    }
+
+    fn into_unused(self) -> usize {
+        let state = self.next_and_rest.into_inner();
+        state.unwrap_or_else(PoisonError::into_inner).1.len()
+    }
+}
+
+/// A chunk that fails still takes its turn, so that none waits for it forever.
+struct Turn<'l, 'a> {
+    line: &'l Line<'a>,
+    number: Option<usize>,
+}
+
+impl<'a> Turn<'_, 'a> {
+    fn claim(&mut self, len: usize) -> &'a mut [u8] {
+        let Some(number) = self.number.take() else {
+            return &mut [];
+        };
+        let Line {
+            next_and_rest,
+            moved,
+        } = self.line;
+        let state = next_and_rest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = moved
+            .wait_while(state, |(next, _)| *next != number)
+            .unwrap_or_else(PoisonError::into_inner);
+        state.0 += 1;
+        moved.notify_all();
+        let (part, rest) = mem::take(&mut state.1).split_at_mut(len);
+        state.1 = rest;
+        part
+    }
+}
+
+impl Drop for Turn<'_, '_> {
+    fn drop(&mut self) {
+        self.claim(0);
+    }
+}
