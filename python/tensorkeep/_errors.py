@@ -65,6 +65,12 @@ class LimitExceededError(CheckpointError):
     __module__ = "tensorkeep"
 
 
+class DecryptionKeyError(CheckpointError, ValueError):
+    """The data is encrypted, and the key is missing or wrong."""
+
+    __module__ = "tensorkeep"
+
+
 class UnsavableValueError(CheckpointError, TypeError, ValueError):
     """The format cannot hold one of the values. Nothing was written."""
 

@@ -35,7 +35,8 @@ def convert(
 
     `select` keeps the tensors whose dotted name, or the start of it, matches a glob pattern; it may
     also be a function of the name. With `select` or `drop_non_tensors` the result is a flat dict of
-    tensors. The other options are those of `open` and `save`.
+    tensors. The other options are those of `open` and `save`: `key` opens the source, and only
+    `transforms` encrypt the target.
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")

@@ -46,13 +46,25 @@ class Diff(NamedTuple):
         return "\n".join(map(printable, lines)) or "no differences"
 
 
-def diff(a: Source, b: Source, *, _progress: Progress | None = None, **open_options: Any) -> Diff:
+def diff(
+    a: Source,
+    b: Source,
+    *,
+    key: bytes | tuple[bytes | None, bytes | None] | None = None,
+    _progress: Progress | None = None,
+    **open_options: Any,
+) -> Diff:
     """Compares tensors and other values by dotted name, across formats and in bounded memory.
 
-    Tensors of one dtype are compared bit by bit. Strides, ties and metadata do not count.
+    Tensors of one dtype are compared bit by bit. Strides, ties and metadata do not count. `key` may
+    be a pair with one for each side, and `None` for a side that is not encrypted.
     """
     progress = _progress or Progress()
-    with Checkpoint(a, **open_options) as first, Checkpoint(b, **open_options) as second:
+    key_a, key_b = key if isinstance(key, tuple) else (key, key)
+    with (
+        Checkpoint(a, key=key_a, **open_options) as first,
+        Checkpoint(b, key=key_b, **open_options) as second,
+    ):
         left, right = _values(first), _values(second)
         shared = [name for name in left if name in right]
         progress.expect(

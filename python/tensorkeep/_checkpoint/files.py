@@ -8,7 +8,7 @@ import threading
 from typing import IO, Any
 
 from tensorkeep._errors import CorruptCheckpointError
-from tensorkeep._native import OpenedFile
+from tensorkeep._native import Access, OpenedFile
 
 Path = str | os.PathLike[str]
 Source = Path | bytes | bytearray | memoryview | IO[bytes]
@@ -34,13 +34,13 @@ def _check_binary(file: Any, method: str) -> None:
         raise TypeError(f"expected a path or a binary file object, not {type(file).__name__}")
 
 
-def open_native(source: Source) -> tuple[OpenedFile, FileReader | None]:
+def open_native(source: Source, access: Access) -> tuple[OpenedFile, FileReader | None]:
     if isinstance(source, str | os.PathLike):
-        return OpenedFile.from_path(os.fsdecode(source)), None
+        return OpenedFile.from_path(os.fsdecode(source), access), None
     if isinstance(source, bytes | bytearray | memoryview):
-        return OpenedFile.from_memory(source, "<bytes>"), None
+        return OpenedFile.from_memory(source, "<bytes>", access), None
     reader = FileReader(source)
-    return OpenedFile.from_function(reader.read_at, reader.size, name_of(source)), reader
+    return OpenedFile.from_function(reader.read_at, reader.size, name_of(source), access), reader
 
 
 class FileReader:

@@ -15,8 +15,8 @@ from tensorkeep._checkpoint.builder import Builder, index_trusted
 from tensorkeep._checkpoint.files import Path, Source, name_of, open_native
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, Place, float_dtype
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
-from tensorkeep._native import OpenedFile
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._native import Access, OpenedFile
 
 
 class Checkpoint:
@@ -38,9 +38,8 @@ class Checkpoint:
         loader = Loader(framework, verify, _place)
         self._trusted = index_trusted(trusted)
         self._name = name_of(source)
-        opened, self._reader = open_native(source)
-        if key is not None:
-            raise UnsupportedFormatError("a key was given, but it is not encrypted", self._name)
+        with self._blaming():
+            opened, self._reader = open_native(source, _access(key, registry))
         loader.name_storage = functools.partial(_name_storage, opened)
         self._open: tuple[OpenedFile, Loader] | None = opened, loader
         self.format: str = opened.format
@@ -104,6 +103,14 @@ class Checkpoint:
         return f"<Checkpoint {self._name!r}, {self.format if self._open else 'closed'}>"
 
 
+def _access(key: bytes | None, registry: Any) -> Access:
+    if key is None and registry is None:
+        return Access(None, None)
+    from tensorkeep._transforms.resolver import access
+
+    return access(key, registry)
+
+
 def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
     with _without_collection():
         leaves = list(map(LazyTensor._of, opened.views(), itertools.repeat(loader)))
@@ -153,7 +160,8 @@ def open(
 
     The format is told from the content, and no code that the file names is run: only classes in
     `trusted` are built. `verify=True` checks a whole record even when a slice of it is read, and
-    `verify=False` checks nothing.
+    `verify=False` checks nothing. `key` opens an encrypted checkpoint and refuses any other;
+    `registry` supplies the transforms that are not built in.
     """
     return Checkpoint(
         source, framework=framework, key=key, registry=registry, trusted=trusted, verify=verify

@@ -15,7 +15,7 @@ from tensorkeep._checkpoint.reducer import Reducer
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import Draft, Progress
 
-FORMATS = ("torch", "safetensors")
+FORMATS = ("torch", "safetensors", "tk")
 
 
 def save(
@@ -32,7 +32,8 @@ def save(
 ) -> None:
     """Saves `obj` to a path, atomically, or into a binary file object.
 
-    The format is `format`, or else follows the suffix: `.safetensors`, or otherwise torch's zip.
+    The format is `format`, or else follows the suffix: `.safetensors`, `.tk`, or otherwise torch's
+    zip. Only `.tk` takes `transforms`, which are applied first to last.
     `durable=False` skips the wait for the disk. `numpy_as="numpy"` pickles NumPy arrays instead of
     storing them as tensors. `dtype` casts the real floating-point tensors, and `max_shard_size`,
     such as `"5GB"`, writes a sharded set with an index.
@@ -70,11 +71,14 @@ class Saver:
     ) -> None:
         self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
         self._target = target if self._shard_size is None else shards.set_path(target, format)
-        self.format = format or _format_of(self._target)
+        self.format = format or _format_of(self._target, transforms)
         if self.format not in FORMATS:
             raise ValueError(f"format must be one of {FORMATS}, not {self.format!r}")
-        if transforms:
-            raise ValueError(f"the {self.format} format takes no transforms")
+        self._chain = _chain_of(transforms) if self.format == "tk" else None
+        if transforms and not self._chain:
+            raise ValueError(f"the {self.format} format takes no transforms; save a .tk file")
+        if self._chain and self._chain.is_encrypted and self._shard_size is not None:
+            raise ValueError("a sharded set cannot be encrypted: its index would show the names")
         self.metadata = _checked_metadata(metadata or {})
         self._durable = durable
         self._cast = float_dtype(dtype)
@@ -95,6 +99,9 @@ class Saver:
 
     def draft(self, tree: Any) -> Draft:
         """The file, ready to write. It still refers to the tree's own memory."""
+        if self._chain:
+            items = list(self.metadata.items())
+            return Draft.tk(tree, self._reducer, items, self._cast, self._chain)
         if self.format == "torch":
             return Draft.torch(tree, self._reducer, list(self.metadata.items()), self._cast)
         # transformers looks for this entry.
@@ -131,8 +138,17 @@ class Saver:
             Draft.save_set(drafts, path, sum(sizes.values()), self._durable, self._progress)
 
 
-def _format_of(target: Target) -> str:
-    return "safetensors" if name_of(target).lower().endswith(".safetensors") else "torch"
+def _format_of(target: Target, transforms: Sequence[Any]) -> str:
+    name = name_of(target).lower()
+    if name.endswith(".tk") or (transforms and name.startswith("<")):
+        return "tk"
+    return "safetensors" if name.endswith(".safetensors") else "torch"
+
+
+def _chain_of(transforms: Sequence[Any]) -> _native.Chain:
+    from tensorkeep._transforms.built_in import Pipeline
+
+    return Pipeline(transforms)._chain()
 
 
 def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -29,7 +29,8 @@ def set_path(target: Target, format: str | None) -> str:
         raise TypeError("a sharded set is several files, so its target must be a path")
     path = os.fsdecode(target).removesuffix(".index.json")
     if os.path.isdir(path) or not os.path.splitext(path)[1]:
-        return os.path.join(path, "pytorch_model.bin" if format == "torch" else "model.safetensors")
+        customary = {"torch": "pytorch_model.bin", "tk": "model.tk"}
+        return os.path.join(path, customary.get(format or "", "model.safetensors"))
     return path
 
 

@@ -10,8 +10,10 @@ import click
 import tensorkeep as tk
 from tensorkeep._checkpoint.saving import FORMATS
 from tensorkeep._cli.display import echo_json, finite, progress_bar, size
+from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.outline import outline
 from tensorkeep._errors import printable
+from tensorkeep.transforms import Encrypt, FloatPack
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -39,15 +41,32 @@ def tensorkeep(context: click.Context) -> None:
 @click.option("--max-shard-size", metavar="SIZE", help="Write shards and an index, e.g. 5GB.")
 @click.option("--format", type=click.Choice(FORMATS), help="Override the target's suffix.")
 @click.option("--durable/--no-durable", default=True, help="Wait for the disk (the default).")
+@click.option("--compress", is_flag=True, help="Compress a .tk target, losslessly.")
+@click.option("--encrypt", is_flag=True, help="Encrypt a .tk target with the key.")
 @json_option
+@key_options
 def convert(
-    source: str, target: str, select: tuple[str, ...], as_json: bool, **options: Any
+    source: str,
+    target: str,
+    select: tuple[str, ...],
+    compress: bool,
+    encrypt: bool,
+    key: bytes | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Rewrite SOURCE as TARGET, streaming.
 
-    TARGET's suffix picks the format: .safetensors, or otherwise torch's zip. It is replaced whole
-    or not at all.
+    TARGET's suffix picks the format: .safetensors, .tk, or otherwise torch's zip. It is replaced
+    whole or not at all. The key opens an encrypted SOURCE; TARGET is encrypted only with --encrypt.
     """
+    transforms: list[Any] = [FloatPack()] if compress else []
+    if encrypt:
+        if key is None:
+            raise click.UsageError("--encrypt needs --key-file or --key-env")
+        transforms.append(Encrypt(key))
+        key = key if _needs_key(source) else None
+    options.update(key=key, transforms=transforms)
     started = time.perf_counter()
     with progress_bar("converting") as progress:
         tk.convert(source, target, select=select or None, _progress=progress, **options)
@@ -58,12 +77,21 @@ def convert(
         click.echo(f"wrote {printable(target)}: {size(progress.done)} in {seconds:.2f} s", err=True)
 
 
+def _needs_key(source: str) -> bool:
+    try:
+        tk.open(source).close()
+    except tk.DecryptionKeyError:
+        return True
+    return False
+
+
 @tensorkeep.command()
 @click.argument("source")
 @json_option
-def inspect(source: str, as_json: bool) -> None:
+@key_options
+def inspect(source: str, key: bytes | None, as_json: bool) -> None:
     """Show the tree of SOURCE and the classes that it names."""
-    with tk.open(source) as checkpoint:
+    with tk.open(source, key=key) as checkpoint:
         tensors = checkpoint.tensors
         total = sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data)
         if as_json:
@@ -87,11 +115,12 @@ def inspect(source: str, as_json: bool) -> None:
 @tensorkeep.command()
 @click.argument("source")
 @json_option
-def verify(source: str, as_json: bool) -> None:
+@key_options
+def verify(source: str, key: bytes | None, as_json: bool) -> None:
     """Check the structure and the checksums of SOURCE."""
     try:
         with progress_bar("verifying") as progress:
-            report = tk.verify(source, _progress=progress)
+            report = tk.verify(source, key=key, _progress=progress)
     except tk.CorruptCheckpointError as error:
         if as_json:
             echo_json({"ok": False, "error": str(error), "damaged": error.damaged})
@@ -108,11 +137,14 @@ def verify(source: str, as_json: bool) -> None:
 @tensorkeep.command()
 @click.argument("a")
 @click.argument("b")
+@click.option("--plain", type=click.Choice(["a", "b"]), help="The side that the key is not for.")
 @json_option
-def diff(a: str, b: str, as_json: bool) -> int:
+@key_options
+def diff(a: str, b: str, plain: str | None, key: bytes | None, as_json: bool) -> int:
     """Compare A with B. The status is 1 if they differ."""
     with progress_bar("comparing") as progress:
-        found = tk.diff(a, b, _progress=progress)
+        keys = None if plain == "a" else key, None if plain == "b" else key
+        found = tk.diff(a, b, key=keys, _progress=progress)
     if as_json:
         changed = {
             name: change._asdict() | {"max_abs_difference": finite(change.max_abs_difference)}

@@ -1,11 +1,13 @@
 //! Checkpoints: the private half of `tk.open`, `tk.load` and `tk.save`.
 
 mod bulk;
+mod dcp;
 mod draft;
-mod error;
-mod file_object;
+pub mod error;
+pub mod file_object;
 mod from_python;
 mod opened;
+mod series;
 mod to_python;
 mod view;
 
@@ -15,5 +17,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<view::TensorView>()?;
     module.add_class::<opened::OpenedFile>()?;
     module.add_class::<draft::Draft>()?;
+    series::register(module)?;
+    dcp::register(module)?;
     bulk::register(module)
 }

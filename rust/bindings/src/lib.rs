@@ -11,6 +11,7 @@ mod interrupt;
 mod memory;
 mod storage;
 mod threads;
+mod transform;
 
 use pyo3::prelude::*;
 
@@ -22,5 +23,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     memory::register(module)?;
     storage::register(module)?;
     threads::register(module)?;
+    transform::register(module)?;
     Ok(())
 }

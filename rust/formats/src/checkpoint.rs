@@ -6,8 +6,8 @@ use indexmap::IndexMap;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{Graph, Id, Node};
 
-use crate::source::Spills;
-use crate::{Storage, Tensor};
+use crate::source::{ChunkCache, Spills};
+use crate::{Access, Storage, Tensor};
 
 pub type Metadata = IndexMap<String, String>;
 
@@ -21,6 +21,7 @@ pub enum Format {
     Safetensors,
     Sharded,
     Distributed,
+    Tk,
 }
 
 impl Format {
@@ -34,6 +35,7 @@ impl Format {
             Format::Safetensors => "safetensors",
             Format::Sharded => "sharded",
             Format::Distributed => "dcp",
+            Format::Tk => "tk",
         }
     }
 }
@@ -91,6 +93,8 @@ pub struct Contents {
     /// The size of the pickles that the graph came from, which bounds what it may expand into.
     pub pickled_size: u64,
     pub(crate) spills: Spills,
+    pub(crate) chunks: ChunkCache,
+    pub(crate) access: Access,
     /// Whether this is a file inside a pickle, which may not hold another.
     pub(crate) is_embedded: bool,
 }

@@ -4,6 +4,7 @@ use tensorkeep_buffer::AllocError;
 use tensorkeep_kernels::CastError;
 use tensorkeep_kernels::interrupt::Interrupted;
 use tensorkeep_pickle as pickle;
+use tensorkeep_transform as transform;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -24,6 +25,9 @@ pub enum ErrorKind {
     },
     #[error("{0}")]
     Limit(String),
+    /// The key is missing or wrong.
+    #[error("{0}")]
+    Key(String),
     /// The caller asked for something that cannot be done.
     #[error("{0}")]
     Invalid(String),
@@ -143,6 +147,32 @@ impl From<CastError> for Error {
 impl From<Interrupted> for Error {
     fn from(_: Interrupted) -> Self {
         ErrorKind::Interrupted.into()
+    }
+}
+
+impl From<transform::Error> for Error {
+    fn from(error: transform::Error) -> Self {
+        use transform::Error as Cause;
+        let kind = match error {
+            Cause::Corrupt(message) => ErrorKind::Corrupt(message),
+            Cause::Checksum {
+                what,
+                expected,
+                found,
+            } => ErrorKind::Checksum {
+                record: what,
+                expected,
+                found,
+            },
+            Cause::Unsupported(message) => ErrorKind::Unsupported(message),
+            Cause::MissingKey | Cause::WrongKey => ErrorKind::Key(error.to_string()),
+            Cause::Limit(_) => ErrorKind::Limit(error.to_string()),
+            Cause::Invalid(message) => ErrorKind::Invalid(message),
+            Cause::Io(cause) => return cause.into(),
+            Cause::Alloc(cause) => ErrorKind::Alloc(cause),
+            Cause::Interrupted(_) => ErrorKind::Interrupted,
+        };
+        kind.into()
     }
 }
 

@@ -5,9 +5,10 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 pub mod bulk;
 mod checkpoint;
-mod dcp;
+pub mod dcp;
 mod error;
 mod open;
 pub mod output;
@@ -17,12 +18,14 @@ mod schedule;
 pub mod sharded;
 pub mod source;
 pub mod tensor;
+pub mod tk;
 pub mod torch;
 mod zip;
 
+pub use access::{Access, BuiltIns, OpenStream, Registry, StreamTransform};
 pub use checkpoint::{Checkpoint, Contents, Entry, Format, Metadata, Role};
 pub use error::{Error, ErrorKind, Result};
-pub use open::{open_path, open_source};
+pub use open::{open_path, open_path_with, open_source, open_source_with};
 pub use plan::{Keep, Placed, Plan, Planned};
 pub use schedule::Progress;
 pub use tensor::{Layout, Storage, Tensor, Verify};

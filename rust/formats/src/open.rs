@@ -6,7 +6,7 @@ use tensorkeep_pickle::{Id, check_limits};
 
 use crate::error::{corrupt, unsupported};
 use crate::source::{Codec, FileSource, Folder, Span, decode_to_temporary_file};
-use crate::{Checkpoint, Contents, Format, Result, dcp, safetensors, sharded, torch};
+use crate::{Access, Checkpoint, Contents, Format, Result, dcp, safetensors, sharded, tk, torch};
 
 /// What a format's reader found, beside what it added to the [`Contents`].
 pub(crate) struct Found {
@@ -27,17 +27,36 @@ impl Found {
 
 /// Opens a file or a folder. Reads no tensor data, unless the whole file is compressed or one pickle.
 pub fn open_path(path: &Path) -> Result<Checkpoint> {
-    assemble(|contents| read_path(contents, path)).map_err(|error| error.in_file(path.display()))
+    open_path_with(path, &Access::default())
+}
+
+pub fn open_path_with(path: &Path, access: &Access) -> Result<Checkpoint> {
+    assemble(access, |contents| read_path(contents, path))
+        .map_err(|error| error.in_file(path.display()))
 }
 
 pub fn open_source(source: &Span) -> Result<Checkpoint> {
-    assemble(|contents| read_file(contents, source, None))
+    open_source_with(source, &Access::default())
+}
+
+pub fn open_source_with(source: &Span, access: &Access) -> Result<Checkpoint> {
+    assemble(access, |contents| read_file(contents, source, None))
         .map_err(|error| error.in_file(source.name()))
 }
 
-fn assemble(read: impl FnOnce(&mut Contents) -> Result<Found>) -> Result<Checkpoint> {
-    let mut contents = Contents::default();
+fn assemble(
+    access: &Access,
+    read: impl FnOnce(&mut Contents) -> Result<Found>,
+) -> Result<Checkpoint> {
+    let mut contents = Contents {
+        access: access.clone(),
+        ..Contents::default()
+    };
     let Found { format, root, end } = read(&mut contents)?;
+    // These two hold each of their own parts to the demand.
+    if !matches!(format, Format::Tk | Format::Distributed) {
+        access.admit(false)?;
+    }
     check_limits(&contents.graph, root)?;
     Ok(Checkpoint {
         format,
@@ -87,6 +106,7 @@ fn read_uncompressed(
     let found = match head {
         [] => Err(corrupt!("the file is empty")),
         _ if safetensors::matches(head) => safetensors::read(contents, source),
+        _ if tk::matches(head) => tk::read(contents, source),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => torch::read_zip(contents, source),
         [0x80, 2..=5, ..] => torch::read_pickles(contents, source),
         _ if head.get(257..262) == Some(b"ustar") => torch::read_tar(contents, source),

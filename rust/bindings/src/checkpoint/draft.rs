@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use tensorkeep_formats::output::{self, RealDisk};
 use tensorkeep_formats::sharded::{self, Shard};
-use tensorkeep_formats::{safetensors, torch};
+use tensorkeep_formats::{safetensors, tk, torch};
 
 use super::bulk::Progress;
 use super::error::{detached, unsavable};
@@ -13,9 +13,10 @@ use super::file_object::WriteFunction;
 use super::from_python::collect;
 use super::view::TensorView;
 use crate::dtype;
+use crate::transform::Chain;
 
-#[pyclass(frozen, module = "tensorkeep._native")]
-pub struct Draft(Box<dyn output::Draft>);
+#[pyclass(module = "tensorkeep._native")]
+pub struct Draft(pub(super) Box<dyn output::Draft>);
 
 #[pymethods]
 impl Draft {
@@ -32,6 +33,21 @@ impl Draft {
         Ok(Self(Box::new(
             torch::draft(contents, root, cast).map_err(unsavable)?,
         )))
+    }
+
+    #[staticmethod]
+    fn tk(
+        tree: &Bound<'_, PyAny>,
+        reducer: &Bound<'_, PyAny>,
+        metadata: Vec<(String, String)>,
+        cast: Option<&Bound<'_, PyAny>>,
+        chain: &Chain,
+    ) -> PyResult<Self> {
+        let cast = cast.map(dtype::from_python).transpose()?;
+        let (mut contents, root) = collect(tree, reducer)?;
+        contents.metadata.extend(metadata);
+        let draft = tk::draft(contents, root, cast, chain.0.clone());
+        Ok(Self(Box::new(draft.map_err(unsavable)?)))
     }
 
     #[staticmethod]
@@ -74,7 +90,7 @@ impl Draft {
     #[staticmethod]
     fn save_set(
         py: Python<'_>,
-        shards: Vec<(Vec<String>, Bound<'_, Draft>)>,
+        shards: Vec<(Vec<String>, PyRef<'_, Draft>)>,
         path: PathBuf,
         total_size: u64,
         durable: bool,
@@ -84,7 +100,7 @@ impl Draft {
             .iter()
             .map(|(names, draft)| Shard {
                 names: names.clone(),
-                draft: &*draft.get().0,
+                draft: &*draft.0,
             })
             .collect();
         detached(py, || {

@@ -10,6 +10,7 @@ use crate::interrupt::detach_interruptibly;
 import_exception!(tensorkeep._errors, UnsupportedFormatError);
 import_exception!(tensorkeep._errors, CorruptCheckpointError);
 import_exception!(tensorkeep._errors, ChecksumError);
+import_exception!(tensorkeep._errors, DecryptionKeyError);
 import_exception!(tensorkeep._errors, LimitExceededError);
 import_exception!(tensorkeep._errors, UnsavableValueError);
 
@@ -22,6 +23,7 @@ pub fn to_python(error: Error) -> PyErr {
         kind @ ErrorKind::Corrupt(_) => CorruptCheckpointError::new_err(details(&kind)),
         kind @ ErrorKind::Checksum { .. } => ChecksumError::new_err(details(&kind)),
         kind @ ErrorKind::Limit(_) => LimitExceededError::new_err(details(&kind)),
+        kind @ ErrorKind::Key(_) => DecryptionKeyError::new_err(details(&kind)),
         ErrorKind::Invalid(message) => PyValueError::new_err(message),
         ErrorKind::Alloc(cause) => PyMemoryError::new_err(cause.to_string()),
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(()),

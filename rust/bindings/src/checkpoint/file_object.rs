@@ -11,7 +11,7 @@ use tensorkeep_formats::output::Sink;
 use tensorkeep_formats::source::ByteSource;
 
 /// The exception travels inside the error, and comes out as itself.
-fn attached<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+pub fn attached<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
     match Python::try_attach(work) {
         Some(outcome) => Ok(outcome.map_err(io::Error::other)?),
         None => Err(io::Error::other("the interpreter is shutting down").into()),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use tensorkeep_formats::source::Span;
-use tensorkeep_formats::{Checkpoint, Result, bulk, open_path, open_source};
+use tensorkeep_formats::{Checkpoint, Result, bulk, open_path_with, open_source_with};
 
 use super::bulk::Progress;
 use super::error::{detached, to_python};
@@ -12,6 +12,7 @@ use super::file_object::ReadFunction;
 use super::to_python::build;
 use super::view::TensorView;
 use crate::memory::borrow_bytes;
+use crate::transform::Access;
 
 #[pyclass(frozen, module = "tensorkeep._native")]
 pub struct OpenedFile {
@@ -24,7 +25,7 @@ pub struct OpenedFile {
 type Verdict = (u64, u64, Vec<(u64, PyErr)>);
 
 impl OpenedFile {
-    fn open(py: Python<'_>, open: impl FnOnce() -> Result<Checkpoint> + Send) -> PyResult<Self> {
+    pub(super) fn open(py: Python<'_>, open: impl FnOnce() -> Result<Checkpoint> + Send) -> PyResult<Self> {
         detached(py, || {
             open().map(|checkpoint| Self {
                 rows: checkpoint.leaves(),
@@ -37,20 +38,26 @@ impl OpenedFile {
 #[pymethods]
 impl OpenedFile {
     #[staticmethod]
-    fn from_path(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Self::open(py, || open_path(&path))
+    fn from_path(py: Python<'_>, path: PathBuf, access: &Access) -> PyResult<Self> {
+        Self::open(py, || open_path_with(&path, &access.0))
     }
 
     #[staticmethod]
-    fn from_memory(memory: &Bound<'_, PyAny>, name: &str) -> PyResult<Self> {
+    fn from_memory(memory: &Bound<'_, PyAny>, name: &str, access: &Access) -> PyResult<Self> {
         let source = Span::new(borrow_bytes(memory)?, name);
-        Self::open(memory.py(), || open_source(&source))
+        Self::open(memory.py(), || open_source_with(&source, &access.0))
     }
 
     #[staticmethod]
-    fn from_function(py: Python<'_>, read: Py<PyAny>, size: u64, name: &str) -> PyResult<Self> {
+    fn from_function(
+        py: Python<'_>,
+        read: Py<PyAny>,
+        size: u64,
+        name: &str,
+        access: &Access,
+    ) -> PyResult<Self> {
         let source = Span::new(ReadFunction { read, size }, name);
-        Self::open(py, || open_source(&source))
+        Self::open(py, || open_source_with(&source, &access.0))
     }
 
     #[getter]

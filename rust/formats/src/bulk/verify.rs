@@ -26,7 +26,7 @@ pub fn verify(storages: &[&Storage], progress: &Progress) -> Result<Verdict> {
     for storage in storages {
         let mut check = |record: &Arc<Record>| {
             verify_record(record, progress)?;
-            *if record.crc().is_some() {
+            *if record.crc().is_some() || record.span()?.source().checks_itself() {
                 &mut verdict.checksummed_bytes
             } else {
                 &mut verdict.unchecked_bytes

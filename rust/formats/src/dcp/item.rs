@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 use tensorkeep_pickle::Id;
 
 use super::metadata::Place;
-use crate::error::{corrupt, unsupported};
-use crate::source::{Codec, Decoded, Folder, Span, Spills};
-use crate::{Contents, Result, Tensor, safetensors, torch};
+use crate::error::corrupt;
+use crate::source::{ChunkCache, Chunked, Codec, Decoded, Folder, Span, Spills};
+use crate::{Access, Contents, Result, StreamTransform, Tensor, safetensors, torch};
 
 /// What a transformed item may decode to: a tensor's own size and this much, or for other values
 /// this much or `MOST_OBJECT_INFLATION` times their stored size.
@@ -21,6 +21,9 @@ type Header = Arc<OnceLock<IndexMap<String, Tensor>>>;
 pub struct Items {
     folder: Folder,
     spills: Spills,
+    chunks: ChunkCache,
+    access: Access,
+    resolved: HashMap<String, StreamTransform>,
     /// The embedded safetensors file at each place, read once for all of its tensors.
     headers: HashMap<(String, u64), Header>,
 }
@@ -30,18 +33,31 @@ pub struct Item {
     /// From the item's start to the end of its file.
     onward: Span,
     length: u64,
-    codecs: Vec<Codec>,
+    /// The last that was applied comes first.
+    transforms: Vec<StreamTransform>,
     spills: Spills,
+    chunks: ChunkCache,
     header: Header,
 }
 
 impl Items {
-    pub fn new(folder: Folder, spills: &Spills) -> Self {
+    pub fn new(folder: Folder, contents: &Contents) -> Self {
         Self {
             folder,
-            spills: spills.clone(),
+            spills: contents.spills.clone(),
+            chunks: contents.chunks.clone(),
+            access: contents.access.clone(),
+            resolved: HashMap::new(),
             headers: HashMap::new(),
         }
+    }
+
+    fn resolve(&mut self, descriptor: &str) -> Result<StreamTransform> {
+        if !self.resolved.contains_key(descriptor) {
+            let transform = self.access.registry.stream(descriptor)?;
+            self.resolved.insert(descriptor.into(), transform);
+        }
+        Ok(self.resolved[descriptor].clone())
     }
 
     pub fn locate(&mut self, name: &str, place: Place) -> Result<Item> {
@@ -53,18 +69,20 @@ impl Items {
         } = place;
         let whole = self.folder.open(&file)?;
         whole.slice(offset, length)?;
-        let codec = |descriptor: &String| match descriptor.split(['/', '.']).collect::<Vec<_>>()[..]
-        {
-            ["stream", "zstd", "1", ..] => Ok(Codec::Zstd),
-            _ => Err(unsupported!(
-                "{name:?} was written through the unknown transform {descriptor:?}"
-            )),
-        };
+        let undo = transforms
+            .iter()
+            .rev()
+            .map(|descriptor| self.resolve(descriptor));
+        let transforms = undo.collect::<Result<Vec<_>>>()?;
+        self.access.admit(transforms.iter().any(
+            |transform| matches!(transform, StreamTransform::Chunked(stages) if stages.is_encrypted()),
+        ))?;
         Ok(Item {
             name: name.into(),
             onward: whole.skip(offset)?,
             length,
-            codecs: transforms.iter().rev().map(codec).collect::<Result<_>>()?,
+            transforms,
+            chunks: self.chunks.clone(),
             spills: self.spills.clone(),
             header: self.headers.entry((file, offset)).or_default().clone(),
         })
@@ -72,11 +90,22 @@ impl Items {
 }
 
 impl Item {
+    fn decode(&self, span: Span, transform: &StreamTransform, limit: u64) -> Result<Span> {
+        let codec = match transform {
+            StreamTransform::Zstd => Codec::Zstd,
+            StreamTransform::Other(open) => Codec::Other(open.clone()),
+            StreamTransform::Chunked(pipeline) => {
+                return Chunked::new(span, pipeline, b"", &self.chunks)?.scanned(limit);
+            }
+        };
+        Decoded::with_limit(span, codec, limit, &self.spills)
+    }
+
     fn read_zip(&self, contents: &mut Contents, limit: u64) -> Result<Id> {
         let mut read = || {
-            let decode = |span, &codec| Decoded::with_limit(span, codec, limit, &self.spills);
+            let decode = |span, transform| self.decode(span, transform, limit);
             let zip = self
-                .codecs
+                .transforms
                 .iter()
                 .try_fold(self.onward.slice(0, self.length)?, decode)?;
             Ok(torch::read_zip(contents, &zip)?.root)
@@ -93,23 +122,23 @@ impl Item {
 
     /// `size` is what the metadata says that its values take.
     pub fn read_tensor(&self, size: u64) -> Result<Tensor> {
-        let found = if self.codecs.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?)
-        {
-            if self.header.get().is_none() {
-                _ = self.header.set(safetensors::read_tensors(&self.onward)?.0);
-            }
-            self.header
-                .get()
-                .and_then(|tensors| tensors.get(&self.name))
-                .cloned()
-        } else {
-            let mut contents = Contents {
-                spills: self.spills.clone(),
-                ..Contents::default()
+        let found =
+            if self.transforms.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?) {
+                if self.header.get().is_none() {
+                    _ = self.header.set(safetensors::read_tensors(&self.onward)?.0);
+                }
+                self.header
+                    .get()
+                    .and_then(|tensors| tensors.get(&self.name))
+                    .cloned()
+            } else {
+                let mut contents = Contents {
+                    spills: self.spills.clone(),
+                    ..Contents::default()
+                };
+                let root = self.read_zip(&mut contents, size.saturating_add(SLACK))?;
+                dense_tensor(&contents, root)
             };
-            let root = self.read_zip(&mut contents, size.saturating_add(SLACK))?;
-            dense_tensor(&contents, root)
-        };
         found.ok_or_else(|| {
             corrupt!("an item of {:?} holds no dense tensor", self.name).in_file(self.onward.name())
         })

@@ -2,6 +2,7 @@
 
 mod item;
 mod metadata;
+mod single;
 mod tree;
 
 use std::sync::Arc;
@@ -9,7 +10,9 @@ use std::sync::Arc;
 use tensorkeep_pickle::Id;
 
 use self::item::Items;
+pub use self::metadata::Place;
 use self::metadata::{Saved, SavedValue};
+pub use self::single::{ItemReader, check_tiling};
 use crate::error::corrupt;
 use crate::open::{Found, read_file};
 use crate::source::Folder;
@@ -41,7 +44,7 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
         .has(LIGHTNING_EXTRAS)
         .then(|| folder.open(LIGHTNING_EXTRAS))
         .transpose()?;
-    let mut items = Items::new(folder, &contents.spills);
+    let mut items = Items::new(folder, contents);
     let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len());
     for (name, value) in saved.values {
         let leaf = read_value(contents, &mut items, &name, value)?;
@@ -55,6 +58,8 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
     if let Some(file) = extras {
         let extras =
             read_file(contents, &file, None).map_err(|error| error.in_file(file.name()))?;
+        let admitted = contents.access.admit(extras.format == Format::Tk);
+        admitted.map_err(|error| error.in_file(file.name()))?;
         tree.update(&mut contents.graph, extras.root)
             .ok_or_else(|| corrupt!("{LIGHTNING_EXTRAS} is not a dict"))?;
     }

@@ -9,27 +9,29 @@ use tensorkeep_kernels::interrupt;
 
 use super::{ByteSource, FileSource, Span};
 use crate::error::{corrupt, over_limit};
-use crate::{Error, Result};
+use crate::{Error, OpenStream, Result};
 
 const MOST_IN_MEMORY: u64 = 1 << 20;
 const MOST_KEPT: usize = 32;
 const STEP: u64 = 256 << 10;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Codec {
     Deflate,
     Gzip,
     Zstd,
+    Other(OpenStream),
 }
 
 impl Codec {
-    pub fn reader(self, encoded: &Span) -> Result<Box<dyn Read>> {
+    pub fn reader(&self, encoded: &Span) -> Result<Box<dyn Read>> {
         let input =
             BufReader::with_capacity(encoded.size().clamp(1, STEP) as usize, encoded.reader());
         Ok(match self {
             Codec::Deflate => Box::new(flate2::bufread::DeflateDecoder::new(input)),
             Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
             Codec::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+            Codec::Other(open) => open(encoded)?,
         })
     }
 }
@@ -72,7 +74,7 @@ impl Decoded {
 
     /// Decodes at once to learn the size, which may not pass `limit`.
     pub fn with_limit(encoded: Span, codec: Codec, limit: u64, spills: &Spills) -> Result<Span> {
-        let (name, spill) = (encoded.name().clone(), decode(&encoded, codec, limit)?);
+        let (name, spill) = (encoded.name().clone(), decode(&encoded, &codec, limit)?);
         let (size, weak) = (spill.size(), Mutex::new(Some(Arc::downgrade(&spill))));
         spills.keep(spill);
         Ok(Span::new(
@@ -92,7 +94,7 @@ impl Decoded {
         if let Some(spill) = slot.as_ref().and_then(Weak::upgrade) {
             return Ok(spill);
         }
-        let spill = decode(&self.encoded, self.codec, self.size)?;
+        let spill = decode(&self.encoded, &self.codec, self.size)?;
         if spill.size() != self.size {
             return Err(corrupt!(
                 "compressed data gives {} bytes where {} are declared",
@@ -130,7 +132,7 @@ pub fn decode_to_temporary_file(encoded: &Span, codec: Codec) -> Result<Span> {
     Ok(Span::new(file, encoded.name().clone()))
 }
 
-fn decode(encoded: &Span, codec: Codec, limit: u64) -> Result<Arc<dyn ByteSource>> {
+fn decode(encoded: &Span, codec: &Codec, limit: u64) -> Result<Arc<dyn ByteSource>> {
     let (mut stream, mut start) = (codec.reader(encoded)?, Vec::new());
     let most = limit.min(MOST_IN_MEMORY);
     read_step(&mut stream, most + 1, &mut start)?;

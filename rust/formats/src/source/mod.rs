@@ -1,10 +1,12 @@
 //! Anything that can be read at an offset.
 
+mod chunked;
 mod decoded;
 mod file;
 mod folder;
 mod span;
 
+pub(crate) use chunked::{ChunkCache, Chunked};
 pub(crate) use decoded::{Codec, Decoded, Spills, decode_to_temporary_file};
 pub use file::FileSource;
 pub(crate) use folder::Folder;
@@ -33,6 +35,11 @@ pub trait ByteSource: Send + Sync {
     /// Whether it suits reads from several threads, in any order.
     fn is_concurrent(&self) -> bool {
         true
+    }
+
+    /// Whether every read is held against checksums of the source's own.
+    fn checks_itself(&self) -> bool {
+        false
     }
 }
 

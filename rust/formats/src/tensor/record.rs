@@ -1,7 +1,8 @@
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use compact_str::CompactString;
 
+use super::block_crcs::BlockCrcs;
 use super::storage::next_id;
 use crate::source::Span;
 use crate::{Error, ErrorKind, Result};
@@ -16,6 +17,7 @@ pub struct Record {
     name: CompactString,
     size: u64,
     crc: Option<u32>,
+    block_crcs: Option<Arc<BlockCrcs>>,
     concurrent: bool,
     span: OnceLock<Span>,
     locate: Option<Locate>,
@@ -30,6 +32,7 @@ impl Record {
             name: name.into(),
             size,
             crc,
+            block_crcs: None,
             concurrent,
             span: span.into(),
             locate: None,
@@ -51,10 +54,24 @@ impl Record {
             name,
             size,
             crc,
+            block_crcs: None,
             concurrent,
             span: OnceLock::new(),
             locate: Some(Box::new(locate)),
         }
+    }
+
+    pub(crate) fn concurrent_only_if(mut self, condition: bool) -> Self {
+        self.concurrent &= condition;
+        self
+    }
+
+    pub(crate) fn with_block_crcs(self, block_crcs: Option<Arc<BlockCrcs>>) -> Self {
+        Self { block_crcs, ..self }
+    }
+
+    pub(super) fn block_crcs(&self) -> Option<&BlockCrcs> {
+        self.block_crcs.as_deref()
     }
 
     pub fn id(&self) -> u64 {
@@ -102,7 +119,11 @@ impl Record {
     }
 
     pub(crate) fn check(&self, found: u32) -> Result<()> {
-        match self.crc {
+        self.check_against(self.crc, found)
+    }
+
+    pub(super) fn check_against(&self, expected: Option<u32>, found: u32) -> Result<()> {
+        match expected {
             Some(expected) if expected != found => {
                 let error = Error::from(ErrorKind::Checksum {
                     record: format!("record {:?}", self.name),

@@ -8,14 +8,15 @@ mod rebuild;
 mod tar;
 mod writer;
 
-pub(crate) use archive::{read_unzipped, read_zip};
+pub(crate) use archive::{Archive, read_archive, read_unzipped, read_zip};
 pub(crate) use legacy::{read_pickles, starts_early_pickle};
+pub(crate) use lower::{Lowered, lower};
 pub(crate) use rebuild::{count, dimensions, dtype};
 pub(crate) use tar::read_tar;
-pub use writer::draft;
+pub use writer::{draft, draft_with_block_crcs};
 
 /// Stands for `_rebuild_from_type_v2` in a graph, with the arguments `(tensor, class, state)`.
 /// The original carries its tensor as a function and arguments, where no reader would find it.
 pub const RETYPE: (&str, &str) = ("torch._tensor", "<retype>");
 
-const METADATA_RECORD: &str = ".data/tensorkeep_metadata.json";
+pub(crate) const METADATA_RECORD: &str = ".data/tensorkeep_metadata.json";

@@ -1,0 +1,61 @@
+//! The `key` and `registry` of a reading call.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tensorkeep_formats::source::Span;
+use tensorkeep_formats::{self as formats, Registry, Result, StreamTransform};
+use tensorkeep_transform::{Key, Pipeline};
+
+use super::extension::{EncodedBytes, PythonReader};
+use super::{Chain, raise};
+use crate::checkpoint::file_object::attached;
+
+#[pyclass(frozen, module = "tensorkeep._native")]
+pub struct Access(pub formats::Access);
+
+#[pymethods]
+impl Access {
+    /// Without a `resolver`, the built-in transforms are known and Python is never called.
+    #[new]
+    fn new(key: Option<&[u8]>, resolver: Option<Py<PyAny>>) -> PyResult<Self> {
+        let mut access = formats::Access::new(key.map(Key::new).transpose().map_err(raise)?);
+        if let Some(resolver) = resolver {
+            access.registry = Arc::new(Resolver(resolver));
+        }
+        Ok(Self(access))
+    }
+}
+
+/// A `tensorkeep._transforms.resolver.Resolver`.
+struct Resolver(Py<PyAny>);
+
+impl Registry for Resolver {
+    fn pipeline(&self, descriptors: &[String]) -> Result<Pipeline> {
+        attached(|py| {
+            let chain = self
+                .0
+                .bind(py)
+                .call_method1("pipeline", (descriptors.to_vec(),))?;
+            Ok(chain.cast::<Chain>()?.get().0.clone())
+        })
+    }
+
+    fn stream(&self, descriptor: &str) -> Result<StreamTransform> {
+        attached(|py| {
+            let found = self.0.bind(py).call_method1("stream", (descriptor,))?;
+            if found.is_none() {
+                return Ok(StreamTransform::Zstd);
+            }
+            if let Ok(chain) = found.cast::<Chain>() {
+                return Ok(StreamTransform::Chunked(chain.get().0.clone()));
+            }
+            let open = found.unbind();
+            Ok(StreamTransform::Other(Arc::new(move |encoded: &Span| {
+                let read = attached(|py| open.call1(py, (EncodedBytes(encoded.clone()),)))?;
+                Ok(Box::new(PythonReader(read)) as Box<dyn Read>)
+            })))
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Single items of a distributed checkpoint, for callers that have read its metadata themselves.
+
+use std::ops::Range;
+use std::path::Path;
+
+use tensorkeep_kernels::DType;
+use tensorkeep_pickle::check_limits;
+
+use super::item::Items;
+use super::metadata::Place;
+use crate::error::invalid;
+use crate::source::Folder;
+use crate::tensor::{Chunk, Joined};
+use crate::{Access, Checkpoint, Contents, Format, Layout, Result, Tensor};
+
+pub struct ItemReader(Items);
+
+impl ItemReader {
+    pub fn new(folder: &Path, access: &Access) -> Self {
+        let contents = Contents {
+            access: access.clone(),
+            ..Contents::default()
+        };
+        Self(Items::new(Folder::new(folder), &contents))
+    }
+
+    /// `size` is what the metadata says that the tensor's values take.
+    pub fn tensor(&mut self, name: &str, place: Place, size: u64) -> Result<Tensor> {
+        self.0.locate(name, place)?.read_tensor(size)
+    }
+
+    pub fn object(&mut self, name: &str, place: Place) -> Result<Checkpoint> {
+        let mut contents = Contents::default();
+        let root = self.0.locate(name, place)?.read_object(&mut contents)?;
+        check_limits(&contents.graph, root)?;
+        Ok(Checkpoint {
+            format: Format::Torch,
+            contents,
+            root,
+            end: None,
+        })
+    }
+}
+
+/// Fails unless the boxes of indices cover a tensor of this shape exactly.
+pub fn check_tiling(name: &str, shape: &[usize], regions: Vec<Vec<Range<usize>>>) -> Result<()> {
+    let unread = |region| Chunk::new(region, || Err(invalid!("only the chunk's place is known")));
+    let chunks = regions.into_iter().map(unread).collect();
+    Joined::new(name, DType::UInt8, Layout::row_major(shape.into())?, chunks).map(drop)
+}

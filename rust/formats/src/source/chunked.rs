@@ -1,0 +1,217 @@
+//! Random access to a pipeline's stream: a read checks and decodes only the chunks that it touches.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tensorkeep_kernels::interrupt;
+use tensorkeep_transform::{Decoder, FRAME_HEADER_SIZE, Frame, Pipeline, Position, with_scratch};
+
+use super::{ByteSource, Span};
+use crate::Result;
+use crate::error::{corrupt, over_limit};
+
+const MOST_CACHED_BYTES: usize = 24 << 20;
+const MOST_CACHED_CHUNKS: usize = 128;
+
+/// A stream's id, and a chunk's number.
+type ChunkId = (u64, u32);
+type Cached = VecDeque<(ChunkId, Arc<Vec<u8>>)>;
+
+/// A checkpoint's chunks that were last read in part, since their other parts tend to be next.
+#[derive(Clone, Default)]
+pub struct ChunkCache(Arc<Mutex<Cached>>);
+
+impl ChunkCache {
+    fn lock(&self) -> MutexGuard<'_, Cached> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn get(&self, id: ChunkId) -> Option<Arc<Vec<u8>>> {
+        let cached = self.lock();
+        let found = cached.iter().find(|(other, _)| *other == id);
+        found.map(|(_, chunk)| chunk.clone())
+    }
+
+    fn keep(&self, id: ChunkId, chunk: Arc<Vec<u8>>) {
+        let (mut cached, mut total) = (self.lock(), 0);
+        cached.truncate(MOST_CACHED_CHUNKS - 1);
+        cached.push_front((id, chunk));
+        cached.retain(|(_, chunk)| {
+            total += chunk.len();
+            total <= MOST_CACHED_BYTES
+        });
+    }
+}
+
+pub struct Chunked {
+    id: u64,
+    stored: Span,
+    decoder: Decoder,
+    /// Each frame, after its offset in `stored`.
+    frames: Vec<(u64, Frame)>,
+    cache: ChunkCache,
+}
+
+impl Chunked {
+    /// Reads the stream's header. Its frames are then to be given, or scanned for.
+    pub fn new(
+        stored: Span,
+        pipeline: &Pipeline,
+        context: &[u8],
+        cache: &ChunkCache,
+    ) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let header = stored.read_prefix(Decoder::MAX_HEADER_SIZE as u64)?;
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            decoder: Decoder::new(pipeline, context, &header)?,
+            stored,
+            frames: Vec::new(),
+            cache: cache.clone(),
+        })
+    }
+
+    /// For a stream of `size` bytes in full chunks, of which an index has each payload's length and CRC.
+    pub fn indexed(mut self, size: u64, payloads: &[(u32, u32)]) -> Result<Span> {
+        let chunk_size = self.decoder.chunk_size() as u64;
+        if payloads.len() as u64 != size.div_ceil(chunk_size).max(1) {
+            return Err(corrupt!(
+                "{} chunks cannot hold {size} bytes",
+                payloads.len()
+            ));
+        }
+        for &(payload_len, payload_crc) in payloads {
+            let position = self.next().1;
+            self.push(Frame {
+                position,
+                is_last: size - position.offset <= chunk_size,
+                decoded_len: chunk_size.min(size - position.offset) as u32,
+                payload_len,
+                payload_crc,
+            })?;
+        }
+        self.into_span()
+    }
+
+    /// For a stream with no index, whose size may not pass `limit`.
+    pub fn scanned(mut self, limit: u64) -> Result<Span> {
+        while self.frames.last().is_none_or(|(_, frame)| !frame.is_last) {
+            interrupt::check()?;
+            let (offset, position) = self.next();
+            let header = self
+                .stored
+                .skip(offset)?
+                .read_prefix(FRAME_HEADER_SIZE as u64)?;
+            self.push(self.decoder.frame(position, &header)?)?;
+            if self.size() > limit {
+                return Err(over_limit!(
+                    "transformed data expands past the limit of {limit} bytes that its size sets"
+                ));
+            }
+        }
+        self.into_span()
+    }
+
+    /// Where the frame after the known ones starts.
+    fn next(&self) -> (u64, Position) {
+        match self.frames.last() {
+            Some((offset, frame)) => (offset + frame.size() as u64, frame.next()),
+            None => (self.decoder.header_size() as u64, Position::default()),
+        }
+    }
+
+    fn push(&mut self, frame: Frame) -> Result<()> {
+        self.decoder.check_sizes(&frame)?;
+        let offset = self.next().0;
+        self.stored.slice(offset, frame.size() as u64)?;
+        self.frames.push((offset, frame));
+        Ok(())
+    }
+
+    fn into_span(self) -> Result<Span> {
+        match self.stored.size() - self.next().0 {
+            0 => {}
+            extra => return Err(corrupt!("{extra} bytes follow the end of the stream")),
+        }
+        // No read would ever touch an empty last chunk, which vouches for the stream's end.
+        if let Some(last) = self
+            .frames
+            .last()
+            .filter(|(_, frame)| frame.decoded_len == 0)
+        {
+            self.decode(last, &mut [])?;
+        }
+        let name = self.stored.name().clone();
+        Ok(Span::new(self, name))
+    }
+
+    fn decode(&self, (offset, frame): &(u64, Frame), dst: &mut [u8]) -> Result<()> {
+        with_scratch(frame.size(), |bytes| {
+            self.stored.read_at(*offset, bytes)?;
+            if self.decoder.frame(frame.position, bytes)? != *frame {
+                return Err(corrupt!(
+                    "chunk {} is not the one that the index lists",
+                    frame.position.index
+                ));
+            }
+            Ok(self
+                .decoder
+                .decode(frame, &bytes[FRAME_HEADER_SIZE..], dst)?)
+        })
+    }
+
+    fn cached(&self, placed: &(u64, Frame)) -> Result<Arc<Vec<u8>>> {
+        let id = (self.id, placed.1.position.index);
+        if let Some(chunk) = self.cache.get(id) {
+            return Ok(chunk);
+        }
+        let mut chunk = vec![0; placed.1.decoded_len as usize];
+        self.decode(placed, &mut chunk)?;
+        let chunk = Arc::new(chunk);
+        self.cache.keep(id, chunk.clone());
+        Ok(chunk)
+    }
+}
+
+impl ByteSource for Chunked {
+    fn size(&self) -> u64 {
+        self.next().1.offset
+    }
+
+    fn read_at(&self, mut offset: u64, mut dst: &mut [u8]) -> Result<()> {
+        let first = self
+            .frames
+            .partition_point(|(_, frame)| frame.next().offset <= offset);
+        let mut frames = self.frames[first..].iter();
+        while !dst.is_empty() {
+            let placed = frames
+                .next()
+                .ok_or_else(|| corrupt!("the data is truncated at byte {offset}"))?;
+            let (skip, len) = (
+                (offset - placed.1.position.offset) as usize,
+                placed.1.decoded_len as usize,
+            );
+            let (part, rest) = dst.split_at_mut(dst.len().min(len - skip));
+            if part.len() == len {
+                self.decode(placed, part)?;
+            } else {
+                part.copy_from_slice(&self.cached(placed)?[skip..][..part.len()]);
+            }
+            (offset, dst) = (offset + part.len() as u64, rest);
+        }
+        Ok(())
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        self.stored.source().check_unchanged()
+    }
+
+    fn is_concurrent(&self) -> bool {
+        self.decoder.is_concurrent() && self.stored.source().is_concurrent()
+    }
+
+    fn checks_itself(&self) -> bool {
+        true
+    }
+}
