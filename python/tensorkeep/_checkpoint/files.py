@@ -8,7 +8,7 @@ import threading
 from typing import IO, Any
 
 from tensorkeep._errors import CorruptCheckpointError
-from tensorkeep._native import Access, OpenedFile
+from tensorkeep._native import Access, OpenedFile, sync_folder
 
 Path = str | os.PathLike[str]
 Source = Path | bytes | bytearray | memoryview | IO[bytes]
@@ -25,6 +25,15 @@ def name_of(source: Any) -> str:
 def is_special(path: Path) -> bool:
     """Whether the path is a pipe or a device, which must be streamed and never replaced."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def make_folder(path: str) -> None:
+    """A file survives a power cut only if the folders that lead to it do."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(os.path.abspath(path))
+        make_folder(parent)
+        os.makedirs(path, exist_ok=True)
+        sync_folder(parent)
 
 
 def _check_binary(file: Any, method: str) -> None:

@@ -51,7 +51,7 @@ def load_into(
         if loader.verify:
             verify_opened(checkpoint)
         pairs = [(saved[name], target) for name, target in targets.items() if name in saved]
-        _copy(
+        copy_into(
             [(value, target) for value, target in pairs if not isinstance(target, _Indirect)],
             loader,
         )
@@ -180,7 +180,7 @@ def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any]
     return (view.arrange(list(order)), target.dtype, ordered) if usable else None
 
 
-def _copy(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
+def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
     direct = []
     for value, target in pairs:
         view: Any = flat.dense_view(value)

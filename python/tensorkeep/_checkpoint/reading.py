@@ -39,7 +39,7 @@ class Checkpoint:
         self._trusted = index_trusted(trusted)
         self._name = name_of(source)
         with self._blaming():
-            opened, self._reader = open_native(source, _access(key, registry))
+            opened, self._reader = open_native(source, access_for(key, registry))
         loader.name_storage = functools.partial(_name_storage, opened)
         self._open: tuple[OpenedFile, Loader] | None = opened, loader
         self.format: str = opened.format
@@ -75,7 +75,7 @@ class Checkpoint:
             leaves = loader.load(
                 opened.views(), cast=float_dtype(dtype), whole_storages=True, mmap=mmap
             )
-            tree = _build(opened, loader, self._trusted, leaves)
+            tree = build_tree(opened, loader, self._trusted, leaves)
         if self._reader:
             self._reader.leave_at(opened.end)
         return tree
@@ -103,7 +103,7 @@ class Checkpoint:
         return f"<Checkpoint {self._name!r}, {self.format if self._open else 'closed'}>"
 
 
-def _access(key: bytes | None, registry: Any) -> Access:
+def access_for(key: bytes | None, registry: Any) -> Access:
     if key is None and registry is None:
         return Access(None, None)
     from tensorkeep._transforms.resolver import access
@@ -112,13 +112,13 @@ def _access(key: bytes | None, registry: Any) -> Access:
 
 
 def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
-    with _without_collection():
+    with without_collection():
         leaves = list(map(LazyTensor._of, opened.views(), itertools.repeat(loader)))
-        return _build(opened, loader, trusted, leaves)
+        return build_tree(opened, loader, trusted, leaves)
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Making many objects that all survive would set off one useless collection after another."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -129,7 +129,9 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _build(opened: OpenedFile, loader: Loader, trusted: dict[str, type], leaves: list[Any]) -> Any:
+def build_tree(
+    opened: OpenedFile, loader: Loader, trusted: dict[str, type], leaves: list[Any]
+) -> Any:
     try:
         return opened.build(Builder(loader, trusted, opened.pickled_size), leaves)
     except (CheckpointError, MemoryError, ImportError, OSError, Warning):

@@ -75,6 +75,9 @@ class Reducer:
             return None
         return views.view_of(value, keep_role=self._keep_storages or in_object)
 
+    def keeps_as_numpy(self, value: Any) -> bool:
+        return self._keep_numpy and views.is_numpy(value)
+
     def in_order(self, members: Iterable[Any]) -> list[Any]:
         """A set's own order changes from process to process."""
         return sorted(members, key=_sort_key)

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkeep import _native
-from tensorkeep._checkpoint import flat, shards
+from tensorkeep._checkpoint import dcp_export, flat, shards
+from tensorkeep._checkpoint.dcp_files import ItemWriter
 from tensorkeep._checkpoint.files import FileWriter, Target, is_special, name_of
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, float_dtype, naming_errors
@@ -15,7 +16,7 @@ from tensorkeep._checkpoint.reducer import Reducer
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import Draft, Progress
 
-FORMATS = ("torch", "safetensors", "tk")
+FORMATS = ("torch", "safetensors", "tk", "dcp")
 
 
 def save(
@@ -33,7 +34,8 @@ def save(
     """Saves `obj` to a path, atomically, or into a binary file object.
 
     The format is `format`, or else follows the suffix: `.safetensors`, `.tk`, or otherwise torch's
-    zip. Only `.tk` takes `transforms`, which are applied first to last.
+    zip. `format="dcp"` writes a folder for `torch.distributed.checkpoint`. Only that and `.tk`
+    take `transforms`, which are applied first to last.
     `durable=False` skips the wait for the disk. `numpy_as="numpy"` pickles NumPy arrays instead of
     storing them as tensors. `dtype` casts the real floating-point tensors, and `max_shard_size`,
     such as `"5GB"`, writes a sharded set with an index.
@@ -68,6 +70,7 @@ class Saver:
         keep_numpy: bool = False,
         keep_storages: bool = False,
         progress: Progress | None = None,
+        reducer: Reducer | None = None,
     ) -> None:
         self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
         self._target = target if self._shard_size is None else shards.set_path(target, format)
@@ -75,21 +78,27 @@ class Saver:
         if self.format not in FORMATS:
             raise ValueError(f"format must be one of {FORMATS}, not {self.format!r}")
         self._chain = _chain_of(transforms) if self.format == "tk" else None
-        if transforms and not self._chain:
+        if transforms and self.format not in ("tk", "dcp"):
             raise ValueError(f"the {self.format} format takes no transforms; save a .tk file")
         if self._chain and self._chain.is_encrypted and self._shard_size is not None:
             raise ValueError("a sharded set cannot be encrypted: its index would show the names")
         self.metadata = _checked_metadata(metadata or {})
         self._durable = durable
         self._cast = float_dtype(dtype)
-        self._reducer = Reducer(keep_numpy=keep_numpy, keep_storages=keep_storages)
+        self._reducer = reducer or Reducer(keep_numpy=keep_numpy, keep_storages=keep_storages)
         self._loaders: set[Loader] = self._reducer.loaders
         self._progress = progress or Progress()
+        self._items = ItemWriter(transforms, durable, self._cast) if self.format == "dcp" else None
+        if self._items and (max_shard_size or not isinstance(target, str | os.PathLike)):
+            raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
 
     def save(self, tree: Any) -> None:
         try:
             with naming_errors(self._loaders):
-                if self._shard_size is None:
+                if self._items:
+                    folder = name_of(self._target)
+                    dcp_export.export(tree, folder, self._items, self._reducer, self._progress)
+                elif self._shard_size is None:
                     self._write(self.draft(tree))
                 else:
                     self._write_set(tree, self._shard_size)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from tensorkeep._checkpoint.files import Target
+from tensorkeep._checkpoint.files import Target, make_folder
 
 
 def parse_size(size: int | str) -> int:
@@ -54,12 +54,8 @@ def folder_for(path: str) -> Iterator[None]:
     if os.path.isdir(folder):
         yield
         return
-    os.mkdir(folder)
+    make_folder(folder)
     try:
-        parent = os.open(os.path.dirname(folder), os.O_RDONLY)
-        with contextlib.suppress(OSError):
-            os.fsync(parent)
-        os.close(parent)
         yield
     except BaseException:
         with contextlib.suppress(OSError):

@@ -141,6 +141,18 @@ impl TensorView {
         ))
     }
 
+    fn dtype_after(
+        &self,
+        py: Python<'_>,
+        cast: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Py<PyDType>> {
+        Ok(dtype::to_python(
+            py,
+            self.0
+                .dtype_after(cast.map(dtype::from_python).transpose()?),
+        ))
+    }
+
     fn narrow(&self, dimension: usize, start: usize, length: usize, step: usize) -> PyResult<Self> {
         self.with_layout(self.layout().narrow(dimension, start, length, step))
     }

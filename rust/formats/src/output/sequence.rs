@@ -10,10 +10,13 @@ use tensorkeep_kernels::DType;
 use super::{Draft, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
+use crate::tensor::block_crcs::SMALLEST_BLOCK;
 use crate::{Progress, Result, Tensor, Verify};
 
 /// What is copied and then checksummed at a time, so that the second step finds it in the cache.
-const STEP: usize = 256 << 10;
+const STEP: u64 = SMALLEST_BLOCK;
+/// Enough for any element, and what torch gives its records.
+const ALIGNMENT: u64 = 64;
 
 pub enum Piece {
     Bytes(Vec<u8>),
@@ -58,6 +61,15 @@ struct Placed {
     piece: Piece,
     /// Where in the file the piece's CRC-32 goes: always after the piece.
     crc_offsets: Vec<u64>,
+    /// Where a table of the CRCs of its blocks goes, and the size of a block.
+    block_table: Option<(u64, u64)>,
+}
+
+/// The CRC of a run of a piece, which ends `end` bytes into it and lies within one step.
+struct Share<'a> {
+    placed: &'a Placed,
+    end: u64,
+    crc: Hasher,
 }
 
 /// Tensors must be placed at multiples of their element size.
@@ -95,6 +107,7 @@ impl Sequence {
             start,
             piece,
             crc_offsets: Vec::new(),
+            block_table: None,
         });
         PieceId(self.pieces.len() - 1)
     }
@@ -105,14 +118,41 @@ impl Sequence {
         self.put(&[0; 4]);
     }
 
+    /// Appends the CRC-32 of each block of an earlier piece that has a CRC of its own.
+    /// `block_size` is a multiple of [`SMALLEST_BLOCK`].
+    pub(crate) fn put_block_crcs_of(&mut self, piece: PieceId, block_size: u64) {
+        let placed = &mut self.pieces[piece.0];
+        placed.block_table = Some((self.size, block_size));
+        let count = placed.piece.size().div_ceil(block_size);
+        self.put(&vec![0; 4 * count as usize]);
+    }
+
+    /// Appends a whole file at the next aligned offset, which it returns.
+    pub fn append(&mut self, file: Sequence) -> u64 {
+        let start = self.size.next_multiple_of(ALIGNMENT);
+        self.put(&[0; ALIGNMENT as usize][..(start - self.size) as usize]);
+        for mut placed in file.pieces {
+            let table = placed.block_table.as_mut().map(|(offset, _)| offset);
+            let offsets = placed
+                .crc_offsets
+                .iter_mut()
+                .chain(table)
+                .chain([&mut placed.start]);
+            offsets.for_each(|offset| *offset += start);
+            self.pieces.push(placed);
+        }
+        (self.size, self.last_is_literal) = (start + file.size, false);
+        start
+    }
+
     fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.pieces
             .iter()
             .filter_map(|placed| placed.piece.as_tensor())
     }
 
-    /// Fills a block, and gives the CRC of its share of each piece that needs one.
-    fn fill(&self, pass: &Pass, start: u64, block: &mut [u8]) -> Result<Vec<(&Placed, Hasher)>> {
+    /// Fills a block, and gives the CRCs of its shares of the pieces that need one.
+    fn fill(&self, pass: &Pass, start: u64, block: &mut [u8]) -> Result<Vec<Share<'_>>> {
         let end = start + block.len() as u64;
         let first = self
             .pieces
@@ -122,67 +162,102 @@ impl Sequence {
             .iter()
             .take_while(|placed| placed.start < end)
         {
-            let (from, to) = (
-                placed.start.max(start),
-                (placed.start + placed.piece.size()).min(end),
+            let piece = &placed.piece;
+            let (mut at, to) = (
+                start.saturating_sub(placed.start),
+                piece.size().min(end - placed.start),
             );
-            let share = &mut block[(from - start) as usize..(to - start) as usize];
-            let in_order = placed
-                .piece
+            let mut rest = &mut block[(placed.start + at - start) as usize..][..(to - at) as usize];
+            let in_order = piece
                 .as_tensor()
                 .is_none_or(|tensor| tensor.layout().is_row_major());
-            let (step, mut hasher) = (
-                if in_order { STEP } else { share.len().max(1) },
-                Hasher::new(),
-            );
-            for (index, part) in share.chunks_mut(step).enumerate() {
-                placed
-                    .piece
-                    .read(pass, (from - placed.start) as usize + index * step, part)?;
-                if !placed.crc_offsets.is_empty() {
-                    hasher.update(part);
-                }
+            if !in_order {
+                piece.read(pass, at as usize, rest)?;
             }
-            if !placed.crc_offsets.is_empty() {
-                shares.push((placed, hasher));
+            while at < to {
+                let next = to.min((at + 1).next_multiple_of(STEP));
+                let part;
+                (part, rest) = rest.split_at_mut((next - at) as usize);
+                if in_order {
+                    piece.read(pass, at as usize, part)?;
+                }
+                if !placed.crc_offsets.is_empty() {
+                    let mut crc = Hasher::new();
+                    crc.update(part);
+                    shares.push(Share {
+                        placed,
+                        end: next,
+                        crc,
+                    });
+                }
+                at = next;
             }
         }
         Ok(shares)
     }
 }
 
-/// Joins the CRCs of blocks, which arrive in order, and puts the results in their places.
+impl From<Piece> for Sequence {
+    fn from(piece: Piece) -> Self {
+        let mut sequence = Self::default();
+        sequence.push(piece);
+        sequence
+    }
+}
+
+/// Joins the CRCs of shares, which arrive in order, and puts the results in their places.
 #[derive(Default)]
 struct Checksums {
-    current: Hasher,
+    of_piece: Hasher,
+    of_block: Hasher,
     pending: BinaryHeap<Reverse<(u64, u8)>>,
 }
 
 impl Checksums {
-    fn complete(&mut self, shares: &[(&Placed, Hasher)], start: u64, block: &mut [u8]) {
-        let end = start + block.len() as u64;
-        for (placed, share) in shares {
-            self.current.combine(share);
-            if placed.start + placed.piece.size() <= end {
-                let crc = std::mem::take(&mut self.current).finalize().to_le_bytes();
-                self.pending.extend(
-                    placed
-                        .crc_offsets
-                        .iter()
-                        .flat_map(|&offset| (offset..).zip(crc))
-                        .map(Reverse),
-                );
+    fn complete(&mut self, shares: &[Share], start: u64, block: &mut [u8]) {
+        for &Share {
+            placed,
+            end,
+            ref crc,
+        } in shares
+        {
+            let ends_piece = end == placed.piece.size();
+            self.of_piece.combine(crc);
+            if let Some((table, block_size)) = placed.block_table {
+                self.of_block.combine(crc);
+                if ends_piece || end.is_multiple_of(block_size) {
+                    let crc = std::mem::take(&mut self.of_block).finalize();
+                    self.place(table + 4 * ((end - 1) / block_size), crc);
+                }
+            }
+            if ends_piece {
+                let crc = std::mem::take(&mut self.of_piece).finalize();
+                placed
+                    .crc_offsets
+                    .iter()
+                    .for_each(|&offset| self.place(offset, crc));
             }
         }
+        let end = start + block.len() as u64;
         while let Some(&Reverse((offset, byte))) = self.pending.peek().filter(|next| next.0.0 < end)
         {
             block[(offset - start) as usize] = byte;
             self.pending.pop();
         }
     }
+
+    fn place(&mut self, offset: u64, crc: u32) {
+        self.pending
+            .extend((offset..).zip(crc.to_le_bytes()).map(Reverse));
+    }
 }
 
 impl Draft for Sequence {
+    fn pieces_mut(&mut self) -> Option<Vec<&mut Piece>> {
+        let pieces = self.pieces.iter_mut().map(|placed| &mut placed.piece);
+        Some(pieces.collect())
+    }
+
     fn work(&self) -> u64 {
         self.size
     }

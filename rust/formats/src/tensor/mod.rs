@@ -1,5 +1,6 @@
 //! Tensors as views over storages, read in row-major order.
 
+pub(crate) mod block_crcs;
 mod gather;
 mod joined;
 mod layout;

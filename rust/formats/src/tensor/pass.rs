@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crc32fast::Hasher;
 
 use super::Record;
+use super::block_crcs::BlockCrcs;
 use crate::{Result, schedule};
 
 const BLOCK: u64 = 512 << 10;
@@ -30,6 +31,10 @@ struct Touched {
     record: Arc<Record>,
     bytes_read: u64,
     pieces: Vec<Piece>,
+    /// Whether its reads are checked against a CRC for each block.
+    by_blocks: bool,
+    /// The length and CRC of the blocks that were read in part, by their start.
+    partial_blocks: BTreeMap<u64, (u64, u32)>,
 }
 
 struct Piece {
@@ -48,6 +53,9 @@ impl Pass {
 
     pub(crate) fn read(&self, record: &Arc<Record>, offset: u64, dst: &mut [u8]) -> Result<()> {
         record.read_at(offset, dst)?;
+        if let Some(table) = record.block_crcs().filter(|_| self.verify != Verify::Never) {
+            return self.check_blocks(record, table, offset, dst);
+        }
         let len = dst.len() as u64;
         let crc =
             (self.verify != Verify::Never && record.crc().is_some()).then(|| crc32fast::hash(dst));
@@ -57,6 +65,32 @@ impl Pass {
             if crc.is_some() && (touched.pieces.len() as u64) < 1024 + record.size() / 16384 {
                 touched.pieces.push(Piece { offset, len, crc });
             }
+        });
+        Ok(())
+    }
+
+    /// Checks the whole blocks among `bytes` now, and leaves the others for the end.
+    fn check_blocks(
+        &self,
+        record: &Arc<Record>,
+        table: &BlockCrcs,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let mut partial = Vec::new();
+        for (start, most, crc) in table.overlapping(offset..offset + bytes.len() as u64) {
+            let len = most.min(record.size() - start);
+            match start
+                .checked_sub(offset)
+                .and_then(|at| bytes.get(at as usize..(at + len) as usize))
+            {
+                Some(block) => record.check_against(Some(crc), crc32fast::hash(block))?,
+                None => partial.push((start, (len, crc))),
+            }
+        }
+        self.update(record, |touched| {
+            touched.by_blocks = true;
+            touched.partial_blocks.extend(partial);
         });
         Ok(())
     }
@@ -71,6 +105,8 @@ impl Pass {
             record: record.clone(),
             bytes_read: 0,
             pieces: Vec::new(),
+            by_blocks: false,
+            partial_blocks: BTreeMap::new(),
         };
         change(
             self.touched
@@ -87,6 +123,8 @@ impl Pass {
             std::mem::take(&mut *self.touched.lock().unwrap_or_else(PoisonError::into_inner));
         let mut touched: Vec<_> = touched.into_values().collect();
         check_unchanged(&touched)?;
+        check_partial_blocks(&touched)?;
+        touched.retain(|touched| !touched.by_blocks);
         touched.retain(
             |Touched {
                  record, bytes_read, ..
@@ -120,6 +158,29 @@ impl Pass {
         )?;
         touched.iter().try_for_each(Touched::check)
     }
+}
+
+fn check_partial_blocks(touched: &[Touched]) -> Result<()> {
+    let concurrent = touched.iter().all(|touched| touched.record.is_concurrent());
+    let blocks = touched.iter().flat_map(|touched| {
+        touched
+            .partial_blocks
+            .iter()
+            .map(|block| (&touched.record, block))
+    });
+    schedule::run(
+        blocks.collect::<Vec<_>>().into_iter(),
+        concurrent,
+        |(record, (&start, &(len, crc)))| {
+            let (mut hasher, mut part) = (Hasher::new(), vec![0; len.min(BLOCK) as usize]);
+            for offset in (start..start + len).step_by(BLOCK as usize) {
+                part.truncate((start + len - offset) as usize);
+                record.read_at(offset, &mut part)?;
+                hasher.update(&part);
+            }
+            record.check_against(Some(crc), hasher.finalize())
+        },
+    )
 }
 
 fn check_unchanged(touched: &[Touched]) -> Result<()> {

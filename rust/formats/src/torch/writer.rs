@@ -13,10 +13,29 @@ use crate::{Contents, Result};
 ///
 /// There is no `.format_version` record, so torch looks each offset up instead of predicting it.
 pub fn draft(contents: Contents, root: Id, cast: Option<DType>) -> Result<Sequence> {
+    draft_into(ZipWriter::default(), contents, root, cast)
+}
+
+/// As [`draft`], with what a reader needs to check a slice on its own.
+pub fn draft_with_block_crcs(
+    contents: Contents,
+    root: Id,
+    cast: Option<DType>,
+) -> Result<Sequence> {
+    let mut zip = ZipWriter::default();
+    zip.with_block_crcs = true;
+    draft_into(zip, contents, root, cast)
+}
+
+fn draft_into(
+    mut zip: ZipWriter,
+    contents: Contents,
+    root: Id,
+    cast: Option<DType>,
+) -> Result<Sequence> {
     let metadata =
         (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
     let Lowered { pickle, storages } = lower(contents, root, cast)?;
-    let mut zip = ZipWriter::default();
     // A fixed prefix keeps the bytes independent of the file's name.
     let mut add = |name: &str, payload| zip.add(format!("archive/{name}"), payload);
     add("data.pkl", Piece::Bytes(pickle));

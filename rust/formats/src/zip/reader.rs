@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use compact_str::CompactString;
 use foldhash::{HashMap, HashMapExt};
 use rawzip::{CompressionMethod, ZipLocator};
@@ -7,6 +9,7 @@ use super::{LOCAL_HEADER_SIZE, LOCAL_SIGNATURE};
 use crate::error::{corrupt, over_limit, unsupported};
 use crate::source::{Codec, Decoded, Span, Spills};
 use crate::tensor::Record;
+use crate::tensor::block_crcs::{self, BlockCrcs};
 use crate::{Error, Result};
 
 /// Deflate cannot pack more than 1032 bytes into one.
@@ -34,6 +37,7 @@ struct ZipEntry {
     crc: u32,
     method: CompressionMethod,
     encrypted: bool,
+    block_crcs: Option<Arc<BlockCrcs>>,
 }
 
 fn zip_error(error: rawzip::Error) -> Error {
@@ -55,7 +59,13 @@ impl ZipReader {
         let mut buffer = vec![0; directory_size.clamp(1024, 256 << 10) as usize];
         let (mut listed, mut entries) = (archive.entries(&mut buffer), Vec::new());
         while let Some(entry) = listed.next_entry().map_err(zip_error)? {
+            let table = entry
+                .extra_fields()
+                .find(|(id, _)| id.as_u16() == block_crcs::EXTRA_FIELD);
+            let table = table
+                .and_then(|(_, field)| BlockCrcs::parse(field, entry.uncompressed_size_hint()));
             entries.push(ZipEntry {
+                block_crcs: table.map(Arc::new),
                 raw_name: entry.file_path().as_bytes().into(),
                 header_offset: entry.local_header_offset(),
                 stored_size: entry.compressed_size_hint(),
@@ -183,7 +193,7 @@ impl ZipReader {
                 ));
             }
         };
-        let crc = self.has_crcs.then_some(entry.crc);
+        let (crc, block_crcs) = (self.has_crcs.then_some(entry.crc), entry.block_crcs.clone());
         let (entry, source, spills) = (entry.clone(), self.source.clone(), self.spills.clone());
         Ok(Record::deferred(name, size, crc, &self.source, move || {
             let payload = entry.payload(&source)?;
@@ -192,7 +202,8 @@ impl ZipReader {
             } else {
                 payload
             })
-        }))
+        })
+        .with_block_crcs(block_crcs))
     }
 }
 

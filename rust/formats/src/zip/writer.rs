@@ -2,6 +2,7 @@
 
 use super::{LOCAL_HEADER_SIZE, LOCAL_SIGNATURE};
 use crate::output::{Piece, PieceId, Sequence};
+use crate::tensor::block_crcs::{self, BlockCrcs};
 
 const ALIGNMENT: u64 = 64;
 const UTF8_NAME: u16 = 0x0800;
@@ -15,6 +16,8 @@ const OVERFLOW: u64 = u32::MAX as u64;
 pub struct ZipWriter {
     sequence: Sequence,
     written: Vec<Written>,
+    /// Whether an entry of several blocks gets a CRC for each.
+    pub with_block_crcs: bool,
 }
 
 struct Written {
@@ -103,16 +106,28 @@ impl ZipWriter {
             } else {
                 4 + 8 * wide.len() as u16
             };
+            let block_size = BlockCrcs::block_size_for(size);
+            let has_table = self.with_block_crcs && size > block_size;
+            let table = if has_table {
+                6 + 4 * size.div_ceil(block_size) as u16
+            } else {
+                0
+            };
             out.put(b"PK\x01\x02");
             put!(out; ZIP64_VERSION);
             put_common(&mut out, is_zip64(header_offset, size), size);
             out.put_crc_of(payload);
-            put!(out; clamp(size), clamp(size), name.len() as u16, extra);
+            put!(out; clamp(size), clamp(size), name.len() as u16, extra + table);
             put!(out; 0_u16, 0_u16, 0_u16, 0_u32, clamp(header_offset));
             out.put(name.as_bytes());
             if extra > 0 {
                 put!(out; 1_u16, extra - 4);
                 wide.iter().for_each(|value| out.put(&value.to_le_bytes()));
+            }
+            if has_table {
+                put!(out; block_crcs::EXTRA_FIELD, table - 4);
+                out.put(&BlockCrcs::header(block_size));
+                out.put_block_crcs_of(payload, block_size);
             }
         }
         let (end, count) = (out.size(), self.written.len() as u64);

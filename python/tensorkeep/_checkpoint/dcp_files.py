@@ -1,0 +1,130 @@
+"""Writes the files of a distributed checkpoint, without torch.
+
+Item files get names that no save has used, so nothing that the old `.metadata` refers to is
+touched. Renaming the new `.metadata` into place commits, and only then are old files removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from tensorkeep import _native
+from tensorkeep._checkpoint.files import FileWriter, make_folder
+from tensorkeep._checkpoint.reducer import Reducer
+from tensorkeep._errors import CorruptCheckpointError
+from tensorkeep._native import Progress
+
+METADATA = ".metadata"
+RANK_METADATA = re.compile(r"__(\d+)\.metadata")
+_ITEM_FILE = re.compile(r"__\d+_\w+\.distcp")
+
+
+class Saved(NamedTuple):
+    """An item that is a torch zip already."""
+
+    data: bytes
+
+
+class Location(NamedTuple):
+    file: str
+    offset: int
+    length: int
+    descriptors: list[str]
+
+
+class ItemWriter:
+    """Several transforms become one pipeline, since torch decodes a list in the wrong order."""
+
+    def __init__(
+        self, transforms: Sequence[Any] = (), durable: bool = True, cast: Any = None
+    ) -> None:
+        self._transform = None
+        if transforms := list(transforms):
+            from tensorkeep.transforms import Pipeline
+
+            pipeline = Pipeline(transforms)
+            self._transform = transforms[0] if len(transforms) == 1 else pipeline
+        self._durable = durable
+        self.cast = cast
+
+    def write(
+        self, folder: str, rank: int, values: Sequence[Any], reducer: Reducer, progress: Progress
+    ) -> list[Location]:
+        """Writes one rank's values into one new file."""
+        make_folder(folder)
+        if not values:
+            return []
+        name = f"__{rank}_{os.urandom(6).hex()}.distcp"
+        path = os.path.join(folder, name)
+        items = [(v.data, True) if isinstance(v, Saved) else (v, False) for v in values]
+        if self._transform is None:
+            draft, ranges = _native.draft_items(items, reducer, self.cast)
+            draft.save(path, self._durable, progress)
+            return [Location(name, *span, []) for span in ranges]
+        drafts = [_native.draft_items([item], reducer, self.cast)[0] for item in items]
+        ranges = self._write_transformed(path, drafts, self._transform, progress)
+        return [Location(name, *span, [self._transform.get_descriptor()]) for span in ranges]
+
+    def _write_transformed(
+        self, path: str, drafts: list[_native.Draft], transform: Any, progress: Progress
+    ) -> list[tuple[int, int]]:
+        ranges = []
+        with open(path, "xb") as file:
+            try:
+                for draft in drafts:
+                    start = file.tell()
+                    stream = transform.transform_to(_KeptOpen(file))
+                    draft.stream(FileWriter(stream), progress)
+                    stream.close()
+                    ranges.append((start, file.tell() - start))
+                file.flush()
+                if self._durable:
+                    os.fsync(file.fileno())
+                    _native.sync_folder(os.path.dirname(path))
+            except BaseException:
+                os.unlink(path)
+                raise
+        return ranges
+
+    def commit(
+        self, folder: str, metadata: bytes, files: Collection[str], name: str = METADATA
+    ) -> None:
+        """Makes `metadata`, which refers to `files`, the checkpoint."""
+        for file in files:
+            if not os.path.exists(os.path.join(folder, file)):
+                cause = f"{file!r} is not there to commit; all ranks must share the folder"
+                raise CorruptCheckpointError(cause, folder)
+        draft, _ = _native.draft_items([(metadata, True)], None, None)
+        draft.save(os.path.join(folder, name), self._durable, Progress())
+        if name == METADATA:
+            ours = (
+                old
+                for old in os.listdir(folder)
+                if _ITEM_FILE.fullmatch(old) or RANK_METADATA.fullmatch(old)
+            )
+            remove(folder, set(ours).difference(files))
+
+
+def remove(folder: str, files: Collection[str]) -> None:
+    """A file that stays behind is harmless, and goes with the next commit."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, file))
+
+
+class _KeptOpen(io.RawIOBase):
+    """Closing a transform's stream closes its output, which the next item still needs."""
+
+    def __init__(self, file: io.BufferedWriter) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        return self._file.write(data)

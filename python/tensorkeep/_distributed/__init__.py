@@ -1,0 +1,1 @@
+"""What tensorkeep adds under torch.distributed. These modules import torch."""

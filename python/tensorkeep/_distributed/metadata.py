@@ -1,0 +1,64 @@
+"""Reads `.metadata` as torch's own objects, building no other class."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import metadata as classes
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from tensorkeep import _native
+from tensorkeep._checkpoint.dcp_files import METADATA, RANK_METADATA
+from tensorkeep._checkpoint.reading import load, without_collection
+from tensorkeep._errors import CorruptCheckpointError
+
+_DATA_CLASSES = (
+    *(Metadata, TensorStorageMetadata, classes.BytesStorageMetadata, classes.ChunkStorageMetadata),
+    *(classes.TensorProperties, classes._MEM_FORMAT_ENCODING, classes.MetadataIndex),
+    *(classes.StorageMeta, filesystem._StorageInfo),
+)
+
+
+def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
+    """After a save without collectives it merges every rank's file, and this rank's wins."""
+    names = os.listdir(folder)
+    ranks = {int(found[1]): found[0] for found in map(RANK_METADATA.fullmatch, names) if found}
+    files = [METADATA] if METADATA in names else [ranks[r] for r in sorted(ranks, key=rank.__ne__)]
+    if not files:
+        cause = f"{METADATA} is missing, so its save may not have finished"
+        raise CorruptCheckpointError(cause, folder)
+    merged, *others = (_read(os.path.join(folder, file), trusted) for file in files)
+    for other in others:
+        _merge(merged, other)
+    return merged
+
+
+def _read(path: str, trusted: Iterable[type]) -> Metadata:
+    with without_collection():
+        metadata = load(path, framework="torch", trusted=[*_DATA_CLASSES, *trusted])
+    tables = (getattr(metadata, name, None) for name in ("state_dict_metadata", "storage_data"))
+    if not isinstance(metadata, Metadata) or not all(isinstance(table, dict) for table in tables):
+        raise CorruptCheckpointError("it is not the metadata of a distributed checkpoint", path)
+    return metadata
+
+
+def _merge(merged: Metadata, other: Metadata) -> None:
+    for name, described in other.state_dict_metadata.items():
+        known: Any = merged.state_dict_metadata.setdefault(name, described)
+        if isinstance(described, TensorStorageMetadata) and known.size == described.size:
+            offsets = {chunk.offsets for chunk in known.chunks}
+            known.chunks += [chunk for chunk in described.chunks if chunk.offsets not in offsets]
+    for index, place in other.storage_data.items():
+        merged.storage_data.setdefault(index, place)
+    if isinstance(merged.planner_data, dict) and isinstance(other.planner_data, dict):
+        merged.planner_data = other.planner_data | merged.planner_data
+
+
+def check_coverage(name: str, described: Any) -> None:
+    """torch's planner would leave the values in a gap as they were, and say nothing."""
+    if isinstance(described, TensorStorageMetadata):
+        chunks = [(chunk.offsets, chunk.sizes) for chunk in described.chunks]
+        _native.check_tiling(name, described.size, chunks)

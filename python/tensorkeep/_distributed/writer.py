@@ -1,0 +1,95 @@
+"""DCP's `StorageWriter`."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from tensorkeep._checkpoint.dcp_files import METADATA, ItemWriter, Saved
+from tensorkeep._checkpoint.files import Path
+from tensorkeep._checkpoint.reducer import Reducer
+from tensorkeep._checkpoint.views import view_of
+from tensorkeep._distributed.location import InFolder, finished
+from tensorkeep._errors import UnsavableValueError
+from tensorkeep._native import Progress
+
+
+class Writer(InFolder, StorageWriter):
+    """Writes a checkpoint that stock torch reads, and replaces an old one whole or not at all.
+
+    Each item passes through `transforms`. `durable=False` does not wait for the disk.
+    """
+
+    __module__ = "tensorkeep.distributed"
+
+    def __init__(
+        self, path: Path | None = None, *, transforms: Sequence[Any] = (), durable: bool = True
+    ) -> None:
+        super().__init__(path)
+        self._items = ItemWriter(transforms, durable)
+        self._rank = 0
+        self._metadata_name = METADATA
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._rank = kwargs.get("rank", 0)
+        together = kwargs.get("use_collectives", True)
+        self._metadata_name = METADATA if together else f"__{self._rank}.metadata"
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=str(uuid.uuid4()))
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        taken = (
+            os.path.exists(os.path.join(self._folder, name))
+            for name in (METADATA, self._metadata_name)
+        )
+        if self._metadata_name != METADATA and any(taken):
+            raise FileExistsError(
+                f"{self._folder} holds a checkpoint, which ranks that save with "
+                "use_collectives=False cannot replace all at once; save to a new folder"
+            )
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        values = [_item(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
+        reducer = Reducer(keep_numpy=True, keep_storages=True)
+        locations = self._items.write(self._folder, self._rank, values, reducer, Progress())
+        return finished(
+            [
+                WriteResult(
+                    item.index,
+                    length,
+                    filesystem._StorageInfo(file, offset, length, applied or None),
+                )
+                for item, (file, offset, length, applied) in zip(plan.items, locations, strict=True)
+            ]
+        )
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {item.index: item.storage_data for rank in results for item in rank}
+        metadata.storage_meta = metadata.storage_meta or self.storage_meta()
+        metadata.version = "1.0.0"
+        files = {place.relative_path for place in metadata.storage_data.values()}
+        self._items.commit(self._folder, pickle.dumps(metadata), files, self._metadata_name)
+
+
+def _item(name: str, data: Any) -> Any:
+    if isinstance(data, io.BytesIO):
+        return Saved(data.getvalue())
+    view = view_of(data.detach())
+    if view is None or not view.has_data:
+        raise UnsavableValueError(f"cannot save {name!r}: it is not a dense tensor with data")
+    return view.on_cpu()
