@@ -1,6 +1,6 @@
 """Fast, safe storage and checkpoints for machine-learning jobs."""
 
-from tensorkeep import storage
+from tensorkeep import metrics, storage
 from tensorkeep._checkpoint.convert import convert
 from tensorkeep._checkpoint.diff import diff
 from tensorkeep._checkpoint.lazy import LazyTensor
@@ -17,6 +17,7 @@ from tensorkeep._checkpoint.reading import (
 from tensorkeep._checkpoint.saving import save
 from tensorkeep._checkpoint.trees import materialize_tensors, move_state_into
 from tensorkeep._checkpoint.verify import verify
+from tensorkeep._checkpointer.checkpointer import Checkpointer
 from tensorkeep._errors import (
     CheckpointError,
     ChecksumError,
@@ -113,6 +114,7 @@ __all__ = [
     "CharStorage",
     "Checkpoint",
     "CheckpointError",
+    "Checkpointer",
     "ChecksumError",
     "ComplexDoubleStorage",
     "ComplexFloatStorage",
@@ -182,6 +184,7 @@ __all__ = [
     "load_into",
     "long",
     "materialize_tensors",
+    "metrics",
     "move_state_into",
     "open",
     "qint8",

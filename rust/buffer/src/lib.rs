@@ -4,6 +4,7 @@
 //! keeps whatever provides them alive.
 
 mod anonymous;
+mod arena;
 mod buffer;
 mod buffer_mut;
 mod cache;
@@ -13,6 +14,7 @@ mod heap;
 mod mapping;
 pub mod shared;
 
+pub use arena::Arena;
 pub use buffer::Buffer;
 pub use buffer_mut::{ALIGNMENT, AllocError, BufferMut};
 pub use cache::{cached_bytes, release_cached};

@@ -15,6 +15,13 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
         .unwrap_or(Path::new("."))
 }
 
+/// Whether it is a name that [`Staged`] gives its files.
+pub(super) fn is_staging_name(name: &str) -> bool {
+    name.strip_prefix(".tensorkeep-")
+        .and_then(|rest| rest.strip_suffix(".tmp"))
+        .is_some_and(|tag| tag.len() == 16 && tag.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
 /// Writes `draft` as the file `target`, through any symbolic link.
 ///
 /// When it returns with `durable` set, the file survives a power cut.

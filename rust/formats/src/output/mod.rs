@@ -1,15 +1,19 @@
 //! Writing: a [`Draft`] is streamed into a [`Sink`], and a file is replaced whole or not at all.
 
 mod atomic;
+mod commit;
 mod disk;
 mod real_disk;
 mod sequence;
+mod snapshot;
 
 pub(crate) use atomic::folder_of;
 pub use atomic::{Staged, save};
+pub use commit::{commit, sweep};
 pub use disk::{Disk, DiskFile};
 pub use real_disk::RealDisk;
 pub use sequence::{Piece, PieceId, Sequence};
+pub use snapshot::snapshot;
 
 use crate::{Progress, Result};
 
@@ -19,6 +23,11 @@ pub trait Draft: Send + Sync {
     fn work(&self) -> u64;
 
     fn write(&self, sink: &dyn Sink, progress: &Progress) -> Result<()>;
+
+    /// Every piece that it will read, for [`snapshot`] to swap for a copy.
+    fn pieces_mut(&mut self) -> Option<Vec<&mut Piece>> {
+        None
+    }
 }
 
 /// Where a draft's bytes go.

@@ -123,11 +123,6 @@ fn check_parsable(name: &str, size: u64, stored_size: u64) -> Result<()> {
 }
 
 impl TkDraft {
-    /// What is yet to be read, for a caller that wants to put copies in its place.
-    pub fn pieces_mut(&mut self) -> impl Iterator<Item = &mut Piece> {
-        self.records.iter_mut().map(|(_, piece)| piece)
-    }
-
     fn manifest(&self) -> Result<Vec<u8>> {
         let id = self
             .pipeline
@@ -170,6 +165,10 @@ impl TkDraft {
 }
 
 impl Draft for TkDraft {
+    fn pieces_mut(&mut self) -> Option<Vec<&mut Piece>> {
+        Some(self.records.iter_mut().map(|(_, piece)| piece).collect())
+    }
+
     fn work(&self) -> u64 {
         self.records.iter().map(|(_, piece)| piece.size()).sum()
     }

@@ -1,0 +1,270 @@
+"""`Checkpointer`: its options, and the order of a save and of a restore."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import math
+import operator
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
+
+from tensorkeep import _native
+from tensorkeep._checkpoint.builder import index_trusted
+from tensorkeep._checkpoint.loader import naming_errors
+from tensorkeep._checkpoint.reading import Checkpoint
+from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpointer import capture, reading
+from tensorkeep._checkpointer.folder import Folder, StepFile
+from tensorkeep._checkpointer.generators import restore_globals
+from tensorkeep._checkpointer.restore import Restoration
+from tensorkeep._checkpointer.retention import Retention
+from tensorkeep._checkpointer.termination import TerminationFlag
+from tensorkeep._checkpointer.writer import Pending, Writer
+from tensorkeep._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    MismatchError,
+    UnsupportedFormatError,
+)
+from tensorkeep.metrics._library import report_since
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+
+class Checkpointer:
+    """Saves a training run's state into `directory` in the background, and resumes from it.
+
+    keep: how many of the latest steps stay. None keeps all.
+    keep_every: steps that are multiples of it stay too.
+    keep_best, best: so do this many steps with the lowest ("min") or highest ("max") `score`.
+    transforms: writes `.tk` files through them. `key`, `registry` and `trusted` are for reading.
+    handle_sigterm: SIGTERM sets `stop_requested` instead of ending the process.
+    read_only: for reading beside a run that is writing.
+    """
+
+    __module__ = "tensorkeep"
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int = 0,
+        best: Literal["min", "max"] = "min",
+        transforms: Sequence[Any] = (),
+        key: bytes | None = None,
+        registry: Any = None,
+        trusted: Iterable[type] = (),
+        handle_sigterm: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        self._folder = Folder(directory)
+        self._transforms = tuple(transforms)
+        self._suffix = ".tk" if self._transforms else ".pt"
+        self._access = {"key": key, "registry": registry}
+        self._trusted = tuple(index_trusted(trusted).values())
+        read_metadata = functools.partial(_metadata, **self._access)
+        self._retention = Retention(keep, keep_every, keep_best, best, read_metadata)
+        self._read_only = read_only
+        self._arena: _native.SnapshotArena | None = _native.SnapshotArena()
+        self._writer = Writer()
+        self._turn = threading.RLock()
+        self._has_saved = False
+        self._termination = TerminationFlag() if handle_sigterm else None
+        # This also runs when the interpreter exits, and then prints an unseen failure.
+        self._finish = weakref.finalize(
+            self, _finish, self._writer, self._folder, self._termination
+        )
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether SIGTERM has arrived. Needs `handle_sigterm=True`."""
+        return self._termination is not None and self._termination.is_set
+
+    def save(
+        self, step: int, state: Mapping[Any, Any], *, score: SupportsFloat | None = None
+    ) -> Future[str]:
+        """Copies `state` and the global generators, and returns while the copy is being written.
+
+        The future gives the file's path once it is durable. The call first waits for the save
+        before it, and raises that one's failure.
+        """
+        called = time.monotonic()
+        step = _checked_step(step)
+        if not isinstance(state, Mapping):
+            raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+        metadata = {capture.VERSION_KEY: str(capture.VERSION), capture.STEP_KEY: str(step)}
+        if score is not None:
+            metadata[capture.SCORE_KEY] = repr(float(score))
+        path = self._folder.path_for(step, self._suffix)
+        with self._turn:
+            arena = self._become_writer()
+            self._writer.wait()
+            start = time.monotonic()
+            self._warn_of_later_steps(step)
+            reducer = capture.TypeRecorder()
+            saver = Saver(path, transforms=self._transforms, metadata=metadata, reducer=reducer)
+            with naming_errors(reducer.loaders):
+                draft = saver.draft(capture.capture(state, reducer))
+                arena.snapshot(draft)
+            pending = Pending(draft, path, step, math.nan if score is None else float(score), start)
+            commit = functools.partial(pending.commit, self._folder, self._retention)
+            future = self._writer.start(commit)
+        report_since("save.stall.ms", called)
+        return future
+
+    def _become_writer(self) -> _native.SnapshotArena:
+        if self._arena is None:
+            raise ValueError("the Checkpointer is closed")
+        if self._read_only:
+            raise ValueError("the Checkpointer is read-only")
+        if self._writer.is_inherited:
+            raise RuntimeError("a Checkpointer saves only in the process that created it")
+        self._folder.claim()
+        return self._arena
+
+    def _warn_of_later_steps(self, step: int) -> None:
+        if self._has_saved:
+            return
+        self._has_saved = True
+        sound = set(self._folder.files()) - self._retention.damaged
+        if sound and (latest := max(sound)).step > step:
+            warnings.warn(
+                f"saving step {step}, but a restore will prefer {latest.path} until it is removed",
+                stacklevel=3,
+            )
+
+    def restore(
+        self,
+        state: MutableMapping[Any, Any],
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        generators: bool = True,
+    ) -> int | None:
+        """Loads the newest sound checkpoint, or `step`, into `state` and the global generators.
+
+        Returns its step, or None if there is no checkpoint at all. Entries that only the
+        checkpoint has are added to `state`; `strict=False` allows entries that only `state` has.
+        """
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+        with self._turn:
+            self._writer.wait()
+            found = self._read_newest(None if step is None else _checked_step(step))
+        if found is None:
+            return None
+        file, saved, generator_states = found
+        try:
+            restoration = Restoration(state, saved, strict)
+        except MismatchError as error:
+            error.file = file.path
+            raise
+        restoration.apply()
+        if generators:
+            restore_globals(generator_states)
+        return file.step
+
+    def _read_newest(self, step: int | None) -> tuple[StepFile, Any, Any] | None:
+        failures: dict[StepFile, Exception] = {}
+        # The folder is listed anew each time, since its writer may be another process.
+        while untried := [
+            file
+            for file in self._folder.files()
+            if file not in failures and step in (None, file.step)
+        ]:
+            file = untried[-1]
+            try:
+                contents = reading.read(file.path, trusted=self._trusted, **self._access)
+            except (CheckpointError, OSError) as error:
+                if isinstance(error, FileNotFoundError) and not os.path.lexists(file.path):
+                    continue
+                if step is not None or not _is_damage(error):
+                    raise
+                failures[file] = error.with_traceback(None)
+                continue
+            for skipped, cause in failures.items():
+                warnings.warn(f"resuming step {file.step}: {cause}", stacklevel=3)
+                if not isinstance(cause, OSError | reading.ForeignFileError):
+                    self._retention.damaged.add(skipped)
+            return file, *contents
+        if step is not None:
+            raise FileNotFoundError(errno.ENOENT, "no checkpoint of this step", self.path(step))
+        if failures:
+            newest = next(iter(failures.values()))
+            cause = f"none of its {len(failures)} checkpoints can be read; the newest: {newest}"
+            raise CorruptCheckpointError(cause, self._folder.path) from newest
+        return None
+
+    def wait(self) -> None:
+        """Returns once the pending save is durable, or raises its failure."""
+        self._writer.wait()
+
+    def steps(self) -> list[int]:
+        """The steps on disk, oldest first. Call `wait` first to count a pending save."""
+        return sorted({file.step for file in self._folder.files()})
+
+    def best_step(self) -> int | None:
+        """The step on disk with the best `score`, if any has one."""
+        return self._retention.best_step(self._folder.files())
+
+    def path(self, step: int) -> str:
+        """Where the step's file is, or would be."""
+        step = _checked_step(step)
+        existing = [file.path for file in self._folder.files() if file.step == step]
+        return existing[-1] if existing else self._folder.path_for(step, self._suffix)
+
+    def close(self) -> None:
+        """Waits as `wait` does, and gives up the folder, the arena and SIGTERM."""
+        try:
+            self.wait()
+        finally:
+            self._arena = None
+            self._finish()
+
+    def __enter__(self) -> Self:
+        if not self._read_only:
+            self._become_writer()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpointer {self._folder.path!r}>"
+
+
+def _finish(writer: Writer, folder: Folder, termination: TerminationFlag | None) -> None:
+    try:
+        writer.wait()
+    finally:
+        folder.release()
+        if termination is not None:
+            termination.uninstall()
+
+
+def _metadata(path: str, **access: Any) -> dict[str, str]:
+    with Checkpoint(path, **access) as checkpoint:
+        return checkpoint.metadata
+
+
+def _checked_step(step: int) -> int:
+    if operator.index(step) < 0:
+        raise ValueError(f"a step cannot be negative, and {step} is")
+    return operator.index(step)
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.EIO
+    if isinstance(error, reading.NewerVersionError):
+        return False
+    return isinstance(error, CorruptCheckpointError | UnsupportedFormatError)

@@ -1,0 +1,73 @@
+"""Reads one step's file into memory, checked, with each leaf of the type that it was saved as."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Collection
+from typing import Any
+
+from tensorkeep._checkpoint.lazy import LazyTensor
+from tensorkeep._checkpoint.opaque import Opaque
+from tensorkeep._checkpoint.reading import Checkpoint, build_tree
+from tensorkeep._checkpointer.capture import OWN_ENTRY, VERSION, VERSION_KEY
+from tensorkeep._errors import CheckpointError, UnsupportedFormatError
+
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
+
+class ForeignFileError(UnsupportedFormatError):
+    """It has the name of a step, but is not ours to remove."""
+
+
+class NewerVersionError(UnsupportedFormatError):
+    """Unlike damage, this is no reason to go back to an older step."""
+
+
+def read(path: str, **options: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The user's entries, and the states of the global generators."""
+    with Checkpoint(path, verify=True, **options) as checkpoint, checkpoint._blaming():
+        version = checkpoint.metadata.get(VERSION_KEY)
+        if version is None:
+            raise ForeignFileError("no Checkpointer wrote it")
+        if version != str(VERSION):
+            raise NewerVersionError(f"it has version {version}; upgrade tensorkeep to resume it")
+        tree = _typed_tree(checkpoint)
+        own = tree.pop(OWN_ENTRY)
+        if unbuilt := unbuilt_classes(tree, own["types"]["opaque"]):
+            raise CheckpointError(
+                f"it holds {', '.join(unbuilt)}, which a file cannot build by itself: "
+                "pass each class in trusted="
+            )
+    return tree, own["generators"]
+
+
+def _typed_tree(checkpoint: Checkpoint) -> Any:
+    opened, loader = checkpoint._parts
+    views = opened.views()
+    lazy = [LazyTensor._of(view, loader) for view in views]
+    notes = build_tree(opened, loader, {}, lazy)[OWN_ENTRY]["types"]
+    unusual = {id(leaf._view): name for name, found in notes["arrays"].items() for leaf in found}
+    frameworks = [unusual.get(id(view), notes["framework"]) for view in views]
+
+    loaded = {}
+    for framework in set(frameworks):
+        own = [view for view, name in zip(views, frameworks, strict=True) if name == framework]
+        loaded[framework] = iter(loader.as_framework(framework).load(own, whole_storages=True))
+    leaves = [next(loaded[framework]) for framework in frameworks]
+    return build_tree(opened, loader.as_framework(notes["framework"]), checkpoint._trusted, leaves)
+
+
+def unbuilt_classes(tree: Any, saved_as_opaque: Collection[str] = ()) -> list[str]:
+    """The names of the objects that came back as records, in whatever holds them."""
+    names, seen, pending = set(), set(), [tree]
+    while pending:
+        value = pending.pop()
+        if type(value) in (int, float, str) or id(value) in seen or isinstance(value, _CODE):
+            continue
+        seen.add(id(value))
+        if not isinstance(value, Opaque):
+            pending += gc.get_referents(value)
+        elif value.qualname not in saved_as_opaque:
+            names.add(value.qualname)
+    return sorted(names)

@@ -1,0 +1,41 @@
+"""What the library reports on itself."""
+
+from __future__ import annotations
+
+import time
+
+from tensorkeep.metrics import api
+
+GROUP = "tensorkeep"
+
+_failed_handlers: set[type] = set()
+
+
+def is_wanted() -> bool:
+    return type(api._handler_of(GROUP)) is not api.NullMetricHandler
+
+
+def report(name: str, value: float) -> None:
+    """Never raises for a handler, whose first failure is logged."""
+    if not is_wanted():
+        return
+    try:
+        api.put_metric(name, value, GROUP)
+    except Exception:
+        import logging
+
+        kind = type(api._handler_of(GROUP))
+        if kind not in _failed_handlers:
+            _failed_handlers.add(kind)
+            # Not a warning, which a filter could turn into an error.
+            logging.getLogger(GROUP).exception("the metric handler %s failed", kind.__name__)
+
+
+def report_since(name: str, start: float) -> None:
+    """Reports the milliseconds since a reading of `time.monotonic()`."""
+    report(name, 1000 * (time.monotonic() - start))
+
+
+def report_transfer(operation: str, nbytes: int, start: float) -> None:
+    report_since(f"{operation}.duration.ms", start)
+    report(f"{operation}.bytes", nbytes)
