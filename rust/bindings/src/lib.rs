@@ -8,6 +8,7 @@ mod device;
 mod dlpack;
 mod dtype;
 mod interrupt;
+mod loader;
 mod memory;
 mod storage;
 mod threads;
@@ -17,9 +18,12 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    tensorkeep_kernels::check_environment()
+        .map_err(|cause| pyo3::exceptions::PyValueError::new_err(cause.to_string()))?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     dtype::register(module)?;
     checkpoint::register(module)?;
+    loader::register(module)?;
     memory::register(module)?;
     storage::register(module)?;
     threads::register(module)?;

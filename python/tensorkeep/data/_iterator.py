@@ -1,0 +1,119 @@
+"""What the iterators with and without workers have in common."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from tensorkeep.data import _datapipes, _randomness, _state
+from tensorkeep.data._generator import Generator, draw_seed
+from tensorkeep.data._indices import END, Indices, given_generators
+from tensorkeep.data._plan import Epoch, Plan
+from tensorkeep.data._state import Position
+from tensorkeep.data._torch import torch
+
+logger = logging.getLogger("tensorkeep.data")
+
+
+def begin_epoch(plan: Plan, epoch: Epoch) -> tuple[Epoch, Indices]:
+    """Makes torchdata's draws for a new iterator in torchdata's order, unused ones included."""
+    if epoch.seed is not None:
+        epoch = with_derived_seeds(plan, epoch)
+        return epoch, Indices(plan, epoch)
+    dataset = plan.source.dataset
+    shared_seed = _datapipes.draw_shared_seed(dataset, plan.generator)
+    indices = Indices(plan, epoch)
+    epoch = epoch._replace(base_seed=draw_seed(plan.generator), shared_seed=shared_seed)
+    if plan.source.num_workers:
+        indices = Indices(plan, epoch)
+        _datapipes.draw_shared_seed(dataset, plan.generator)
+    return epoch, indices
+
+
+def with_derived_seeds(plan: Plan, epoch: Epoch) -> Epoch:
+    """The seeds of an epoch under seeding="batch", where nothing is drawn."""
+    seed = _randomness.derive_seed(epoch.key("workers") or ())
+    shared_seed = _datapipes.draw_shared_seed(plan.source.dataset, Generator(seed))
+    return epoch._replace(base_seed=seed, shared_seed=shared_seed)
+
+
+def warn_of_replay(position: Position) -> None:
+    if (
+        position.iterable
+        and position.step
+        and not position.finished
+        and any(fetcher.is_stateless for fetcher in position.fetchers)
+    ):
+        logger.warning(
+            "Neither the dataset nor its iterator is Stateful, so the loader is fast-forwarding "
+            "through %d batches. Define state_dict and load_state_dict to resume at once.",
+            position.step,
+        )
+
+
+class LoaderIterator(Iterator[Any]):
+    def __init__(self, plan: Plan, epoch: Epoch, indices: Indices) -> None:
+        self._plan = plan
+        self._epoch = epoch
+        self._indices = indices
+        self._num_yielded = 0
+        self._finished = False
+        self._awaits_first_after_resume = False
+
+    @abstractmethod
+    def _next_batch(self) -> Any:
+        """The next batch, counted as delivered, or `END`."""
+
+    @abstractmethod
+    def _position(self) -> Position: ...
+
+    @abstractmethod
+    def _is_known_to_be_spent(self) -> bool: ...
+
+    def __next__(self) -> Any:
+        # All the time that a caller waits for data is spent in this call.
+        batch = END if self._finished else self._next_batch()
+        if batch is END:
+            self._finished = True
+            if self._awaits_first_after_resume:
+                self._warn_of_empty_pass()
+            raise StopIteration
+        self._awaits_first_after_resume = False
+        length = self._epoch.len_called
+        if length is not None and self._num_yielded > length:
+            warnings.warn(
+                f"the iterable dataset gave its length as {length}, but {self._num_yielded} "
+                "batches have been fetched. With workers, each must yield only its own share",
+                stacklevel=2,
+            )
+        if self._plan.pin_memory:
+            return torch.utils.data._utils.pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+        return batch
+
+    def _expect_remainder(self) -> None:
+        """Warns, now if that can be known, when a resumed epoch has nothing left."""
+        self._awaits_first_after_resume = True
+        if self._is_known_to_be_spent():
+            self._warn_of_empty_pass()
+
+    def _warn_of_empty_pass(self) -> None:
+        self._awaits_first_after_resume = False
+        warnings.warn(
+            "the loader's state was saved after the last batch of an epoch, so this pass is "
+            "empty. The next pass begins a new epoch",
+            stacklevel=3,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        generators = _randomness.capture(given_generators(self._plan))
+        return _state.write(replace(self._position(), generators=generators, fit=self._plan.fit))
+
+    def __len__(self) -> int:
+        return len(self._plan.index_sampler)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("a loader's iterator cannot be pickled; save its state_dict()")

@@ -1,0 +1,318 @@
+"""The iterator of a loader with workers.
+
+Each worker has `prefetch_factor` tasks, and gets another for each reply taken from it. A reply is
+taken only to be delivered, so the parent never holds anything that is ahead of the caller.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tensorkeep.data import _datapipes, _process
+from tensorkeep.data._indices import END, Indices
+from tensorkeep.data._iterator import LoaderIterator, logger, with_derived_seeds
+from tensorkeep.data._pickling import independent_copy
+from tensorkeep.data._plan import Epoch, Plan
+from tensorkeep.data._process import Reply, Worker
+from tensorkeep.data._protocol import BATCH, EXHAUSTED, FATAL, GRACE_SECONDS, Begin
+from tensorkeep.data._state import FetcherState, Position, SamplerState, StateMismatchError
+from tensorkeep.data._transport import load_batch
+
+
+class _Snapshot(NamedTuple):
+    """Replaced as a whole, so that Ctrl-C cannot leave half of one."""
+
+    epoch: Epoch
+    indices: Indices
+    sampler: SamplerState
+    ahead: frozenset[int]
+    versions: list[Any]
+    step: int
+    last_worker: int
+    steps_since: int = 0
+    errors_since: int = 0
+
+
+class ParallelIterator(LoaderIterator):
+    def __init__(self, plan: Plan, epoch: Epoch, indices: Indices, saved: Position | None) -> None:
+        super().__init__(plan, epoch, indices)
+        self._workers: list[Worker] = []
+        self._stop_workers = weakref.finalize(self, _process.stop, self._workers)
+        self._snapshot: _Snapshot | None = None
+        # Why the epoch cannot go on.
+        self.broken: str | None = None
+        self._restarts = 0
+        try:
+            for worker_id in range(plan.source.num_workers):
+                self._workers.append(Worker(plan, worker_id))
+            if saved is None:
+                self._begin(None)
+            else:
+                self._resume(saved)
+        except BaseException:
+            self._stop_workers()
+            raise
+
+    def begin_next_epoch(self, plan: Plan, epoch: Epoch) -> None:
+        """Starts over with the same, persistent, workers."""
+        try:
+            for worker in self._workers:
+                while worker.tasks:
+                    self._await([worker])
+            self._plan = plan
+            if epoch.seed is None:
+                shared_seed = _datapipes.draw_shared_seed(plan.source.dataset, plan.generator)
+                epoch = epoch._replace(shared_seed=shared_seed)
+            else:
+                epoch = with_derived_seeds(plan, epoch)
+            self._epoch = epoch._replace(base_seed=self._epoch.base_seed)
+            self._indices = Indices(plan, self._epoch)
+            self._restarts = 0
+            self._begin(None)
+        except BaseException as error:
+            self._break(error)
+            raise
+
+    def _begin(self, saved: Position | None) -> None:
+        workers = self._workers
+        self._num_yielded = saved.step if saved else 0
+        self._errors = 0
+        self._last_worker = self._turn = saved.last_worker if saved else len(workers) - 1
+        # The sampler's states after the index batches that are still out, oldest first.
+        self._out: deque[tuple[int, SamplerState | None]] = deque()
+        self._sampler: SamplerState | None = self._indices.state()
+        self._ahead = set(self._indices.ahead)
+        self._sampler_error: Exception | None = None
+        for worker in workers:
+            state = saved.fetchers[worker.id] if saved else None
+            worker.exhausted = state is not None and state.exhausted
+            worker.send(Begin(self._epoch, state), capture=True)
+        for worker in workers:
+            self._await([worker])
+        self._take_snapshot()
+        self._finished = self._awaits_first_after_resume = False
+        for _ in range(self._plan.prefetch_factor):
+            for worker in self._rotation():
+                self._dispatch(worker)
+
+    def _resume(self, saved: Position) -> None:
+        stateless = any(fetcher.is_stateless for fetcher in saved.fetchers)
+        if saved.from_torchdata and saved.iterable and stateless:
+            # torchdata does not say how far each worker had come, so go through it all again.
+            self._indices = Indices(self._plan, self._epoch)
+            fresh = [FetcherState()] * len(self._workers)
+            self._begin(replace(saved, step=0, last_worker=len(fresh) - 1, fetchers=fresh))
+            self._drop(saved.step)
+            if self._last_worker != saved.last_worker:
+                raise StateMismatchError(
+                    "the state does not fit this loader: last_yielded_worker_id does not match, "
+                    "so the dataset has changed"
+                )
+        else:
+            self._begin(saved)
+        self._drop(saved.steps_since + saved.errors_since)
+        if saved.finished:
+            while self._advance(in_order=True) is not None:
+                pass
+
+    def _drop(self, replies: int) -> None:
+        for _ in range(replies):
+            if self._advance(in_order=True) is None:
+                raise StateMismatchError(
+                    "the state does not fit this loader: the dataset ends before the saved position"
+                )
+
+    def _rotation(self) -> list[Worker]:
+        """The workers that have more to give, from the one whose turn is next."""
+        first = self._turn + 1
+        return [w for w in self._workers[first:] + self._workers[:first] if not w.exhausted]
+
+    def _dispatch(self, worker: Worker) -> None:
+        if self._plan.source.iterable:
+            # Workers that turn out to be exhausted bring the batch's step forward.
+            latest = self._num_yielded + len(self._workers) * self._plan.prefetch_factor + 1
+            worker.send((None, 0), capture=self._may_be_snapshot(self._num_yielded + 1, latest))
+        elif self._sampler_error is None:
+            try:
+                self._dispatch_index(worker)
+            except Exception as error:
+                # It belongs after the batches that are under way.
+                self._sampler_error = error
+
+    def _dispatch_index(self, worker: Worker) -> None:
+        index = self._indices.next()
+        if index is not END:
+            step, number = self._num_yielded + len(self._out) + 1, self._indices.drawn
+            capture = self._may_be_snapshot(step, step)
+            state = self._indices.state() if capture else None
+            worker.send((index, number), capture=capture, number=number)
+            self._out.append((number, state))
+
+    def _may_be_snapshot(self, earliest: int, latest: int) -> bool:
+        """Whether a batch delivered between these steps can be a worker's last before one."""
+        interval = self._plan.snapshot_interval
+        last = latest + len(self._workers) - 1
+        return interval > 0 and last // interval > (earliest - 1) // interval
+
+    def _next_batch(self) -> Any:
+        reply = self._advance(self._plan.in_order)
+        if reply is None:
+            if not self._plan.persistent:
+                self._stop_workers()
+            return END
+        if reply.failure is not None:
+            raise reply.failure.exception()
+        return load_batch(reply.parts)
+
+    def _advance(self, in_order: bool) -> Reply | None:
+        """Takes the next batch or error and moves the position past it. `None` at the end."""
+        if self.broken is not None:
+            raise RuntimeError(self.broken)
+        while awaited := [worker for worker in self._rotation() if worker.tasks]:
+            worker, reply = self._await(awaited[:1] if in_order else awaited)
+            try:
+                self._settle(worker, reply)
+            except BaseException as error:
+                self._break(error)
+                raise
+            if reply.outcome != EXHAUSTED:
+                return reply
+        if self._sampler_error is not None:
+            self._break(self._sampler_error)
+            raise self._sampler_error
+        if self._plan.source.iterable:
+            self._take_snapshot()
+        return None
+
+    def _settle(self, worker: Worker, reply: Reply) -> None:
+        self._turn = worker.id
+        if reply.outcome == EXHAUSTED:
+            worker.exhausted = True
+            if not self._plan.persistent:
+                worker.inbox.close()
+            return
+        if self._plan.source.iterable:
+            self._indices.next()
+            self._sampler = self._indices.state()
+        else:
+            self._ahead.add(reply.task.number)
+            while self._out and self._out[0][0] in self._ahead:
+                number, self._sampler = self._out.popleft()
+                self._ahead.remove(number)
+        delivers = reply.outcome == BATCH
+        self._num_yielded += delivers
+        self._errors += not delivers
+        self._dispatch(worker)
+        if not delivers:
+            return
+        self._last_worker = worker.id
+        interval = self._plan.snapshot_interval
+        if not (interval and self._num_yielded % interval == 0 and self._take_snapshot()):
+            assert self._snapshot is not None
+            self._snapshot = self._snapshot._replace(
+                steps_since=self._num_yielded - self._snapshot.step, errors_since=self._errors
+            )
+        assert self._snapshot is not None
+        worker.advance_state(self._snapshot.versions[worker.id])
+
+    def _take_snapshot(self) -> bool:
+        """False if a state is missing, which happens when an error has shifted the steps."""
+        versions, sampler = [worker.state_version for worker in self._workers], self._sampler
+        if sampler is None or None in versions:
+            return False
+        self._ahead = {number for number in self._ahead if number > sampler.drawn}
+        self._snapshot = _Snapshot(
+            self._epoch,
+            self._indices,
+            sampler,
+            frozenset(self._ahead),
+            versions,
+            self._num_yielded,
+            self._last_worker,
+        )
+        self._errors = 0
+        return True
+
+    def _await(self, awaited: Sequence[Worker]) -> tuple[Worker, Reply]:
+        """The first reply of any of these workers."""
+        timeout = self._plan.timeout
+        deadline = time.monotonic() + timeout if timeout else math.inf
+        while True:
+            for worker in awaited:
+                if (reply := self._receive(worker)) is not None:
+                    return worker, reply
+            if (left := deadline - time.monotonic()) <= 0:
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+            for worker in _process.wait(awaited, self._workers, left):
+                worker.inbox.close()
+
+    def _receive(self, worker: Worker) -> Reply | None:
+        try:
+            try:
+                reply = worker.receive()
+            except EOFError:
+                pass
+            else:
+                if reply is not None and reply.outcome == FATAL and reply.failure is not None:
+                    raise reply.failure.exception()
+                return reply
+            self._replace_dead(worker)
+        except BaseException as error:
+            self._break(error)
+            raise
+        return None
+
+    def _replace_dead(self, worker: Worker) -> None:
+        pid, task = worker.process.pid, worker.tasks[0]
+        end = worker.reap(time.monotonic() + GRACE_SECONDS)
+        batch = task.number - 1 if task.number else self._num_yielded
+        death = (
+            f"DataLoader worker (pid {pid}) exited unexpectedly: worker {worker.id} {end} "
+            f"before it delivered batch {batch}"
+        )
+        limit = self._plan.max_worker_restarts
+        if self._restarts >= limit:
+            raise RuntimeError(death + (f", after {limit} restarts" if limit else ""))
+        # Every restart of a worker goes through here.
+        self._restarts += 1
+        logger.warning("%s. Restarting it (%d of %d).", death, self._restarts, limit)
+        if (snapshot := self._snapshot) is None:
+            worker.restart(None)
+        else:
+            worker.restart(Begin(snapshot.epoch, worker.state(snapshot.versions[worker.id])))
+
+    def _break(self, cause: BaseException) -> None:
+        if self.broken is None:
+            self.broken = (
+                str(cause)
+                if type(cause) is RuntimeError
+                else f"this epoch cannot go on after {type(cause).__name__}: {cause}"
+            )
+        self._stop_workers()
+
+    def _is_known_to_be_spent(self) -> bool:
+        return self._sampler_error is None and not any(w.tasks for w in self._rotation())
+
+    def _position(self) -> Position:
+        snapshot = self._snapshot
+        assert snapshot is not None
+        return Position(
+            snapshot.epoch,
+            num_workers=len(self._workers),
+            iterable=self._plan.source.iterable,
+            sampler=independent_copy(snapshot.sampler),
+            fetchers=[worker.state(snapshot.versions[worker.id]) for worker in self._workers],
+            step=snapshot.step,
+            finished=self._finished,
+            last_worker=snapshot.last_worker,
+            steps_since=snapshot.steps_since,
+            errors_since=snapshot.errors_since,
+            ahead=snapshot.ahead,
+            sampler_moments=snapshot.indices.moments(),
+        )

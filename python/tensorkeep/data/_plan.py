@@ -1,0 +1,55 @@
+"""A loader's settings as an iterator sees them, and what is fixed when an epoch begins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Source:
+    """What it takes to make batches. Each worker gets a copy."""
+
+    dataset: Any
+    iterable: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    num_workers: int
+    world_size: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Holds no reference to the loader, so that dropping both ends the workers at once."""
+
+    source: Source
+    index_sampler: Any
+    generator: Any
+    pin_memory: bool
+    timeout: float
+    context: Any
+    prefetch_factor: int
+    persistent: bool
+    in_order: bool
+    snapshot_interval: int
+    max_worker_restarts: int
+    # What a state must agree with, by the words that a refusal uses.
+    fit: dict[str, Any]
+
+
+class Epoch(NamedTuple):
+    number: int
+    # Set by seeding="batch" only.
+    seed: int | None
+    len_called: int | None
+    base_seed: int | None = None
+    shared_seed: int | None = None
+
+    def key(self, *purpose: int | str) -> tuple[int | str, ...] | None:
+        """What seeding="batch" derives the randomness for `purpose` from."""
+        return None if self.seed is None else (self.seed, self.number, *purpose)

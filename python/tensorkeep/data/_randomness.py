@@ -1,0 +1,166 @@
+"""Saves, restores and seeds the generators that datasets and samplers draw from."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import random
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy import random as numpy_random
+
+from tensorkeep.data._generator import as_bytes, as_state
+from tensorkeep.data._torch import HAS_TORCH, torch
+
+# By generator: "python", "numpy" and "torch" are the global ones. Values compare with `==`.
+States = dict[str, Any]
+Key = tuple[int | str, ...]
+
+
+def capture_globals() -> States:
+    states = {"python": random.getstate(), "numpy": _without_arrays(_numpy_state())}
+    if HAS_TORCH:
+        states["torch"] = torch.default_generator.get_state().numpy().tobytes()
+    return states
+
+
+def restore_globals(states: States) -> None:
+    if "python" in states:
+        random.setstate(states["python"])
+    if "numpy" in states:
+        numpy_random.set_state(_with_arrays(states["numpy"]))
+    if "torch" in states and HAS_TORCH:
+        torch.default_generator.set_state(as_state(states["torch"]))
+
+
+def capture(generators: Mapping[str, Any]) -> States:
+    return {name: as_bytes(generator.get_state()) for name, generator in generators.items()}
+
+
+def restore(generators: Mapping[str, Any], states: States) -> None:
+    for name in generators.keys() & states.keys():
+        generators[name].set_state(as_state(states[name]))
+
+
+@contextmanager
+def globals_put_back() -> Iterator[None]:
+    states = capture_globals()
+    try:
+        yield
+    finally:
+        restore_globals(states)
+
+
+def _digest(key: Key) -> bytes:
+    # Part of the stored format: a saved seed must lead to the same batches in every version.
+    return hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=40).digest()
+
+
+def derive_seed(key: Key) -> int:
+    return int.from_bytes(_digest(key)[:8], "little") >> 2
+
+
+def seed_globals(key: Key) -> None:
+    digest = _digest(key)
+    random.seed(int.from_bytes(digest[:16], "little"))
+    numpy_random.seed(np.frombuffer(digest[16:32], "<u4"))
+    if HAS_TORCH:
+        torch.default_generator.manual_seed(int.from_bytes(digest[32:], "little"))
+
+
+def seed_worker(base_seed: int, worker_id: int) -> None:
+    """Seeds as torch's workers do."""
+    random.seed(base_seed + worker_id)
+    entropy = [worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    numpy_random.seed(numpy_random.SeedSequence(entropy).generate_state(4))
+    if HAS_TORCH:
+        torch.manual_seed(base_seed + worker_id)
+
+
+class Moments:
+    """The generators' states at points of an epoch that a resume has to go through again.
+
+    A sampler or dataset without state often shuffles when it is first iterated. Repeating that
+    from the same states gives the same order. With a `key`, the global generators are seeded from
+    it instead, and put back.
+    """
+
+    def __init__(
+        self, key: Key | None, generators: Mapping[str, Any], recorded: Mapping[str, States]
+    ) -> None:
+        self._key = key
+        self._generators = generators
+        self.recorded = dict(recorded)
+
+    def _capture(self) -> States:
+        return (capture_globals() if self._key is None else {}) | capture(self._generators)
+
+    @contextmanager
+    def at(self, name: str, *, unused_too: bool = False) -> Iterator[None]:
+        """Records the states that the block draws from, or sets them if they were recorded."""
+        with ExitStack() as stack:
+            if self._key is not None:
+                stack.enter_context(globals_put_back())
+                seed_globals((*self._key, name))
+            if name in self.recorded:
+                restore_globals(self.recorded[name])
+                restore(self._generators, self.recorded[name])
+                yield
+                return
+            before = self._capture()
+            try:
+                yield
+            finally:
+                after = {} if unused_too else self._capture()
+                if used := {k: state for k, state in before.items() if state != after.get(k)}:
+                    self.recorded[name] = used
+
+
+def _numpy_state() -> Any:
+    return numpy_random.get_state(legacy=False)
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "array": value.tobytes()}
+    return value
+
+
+def _with_arrays(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        # NumPy reads the words one by one, which is several times quicker from a list.
+        return np.frombuffer(value["array"], value["dtype"]).tolist()
+    return {key: _with_arrays(item) for key, item in value.items()}
+
+
+def to_json(value: Any, name: str = "") -> Any:
+    """Makes `States`, or a dictionary of them, safe for JSON."""
+    if name == "python":
+        version, words, gauss = value
+        value = {"version": version, "words": struct.pack(f"<{len(words)}I", *words)}
+        value["gauss"] = gauss
+    if isinstance(value, dict):
+        return {key: to_json(item, key) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return value
+
+
+def from_json(value: Any, name: str = "") -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    if "base64" in value:
+        return base64.b64decode(value["base64"], validate=True)
+    value = {key: from_json(item, key) for key, item in value.items()}
+    if name == "python":
+        words = tuple(np.frombuffer(value["words"], "<u4").tolist())
+        return value["version"], words, value["gauss"]
+    return value

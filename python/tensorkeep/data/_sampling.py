@@ -1,0 +1,210 @@
+"""The samplers' iterators."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Self
+
+from tensorkeep._native import Permutation, Twister
+from tensorkeep.data._generator import as_bytes, as_state, draw
+from tensorkeep.data._stateful import is_stateful
+from tensorkeep.data._torch import Sampler
+
+if TYPE_CHECKING:
+    from tensorkeep.data.sampler import StatefulDistributedSampler
+
+_DRAWS_WITH_REPLACEMENT = 32
+
+
+def up_to(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    """`islice`, without its call of `__iter__`, in which some iterators rewind."""
+    return map(next, repeat(iterator, count))
+
+
+def skip(iterator: Iterator[Any], count: int) -> None:
+    deque(up_to(iterator, count), maxlen=0)
+
+
+class Endless(Sampler[None]):
+    """The sampler of an iterable dataset, which needs no indices."""
+
+    def __iter__(self) -> Iterator[None]:
+        return repeat(None)
+
+
+class BulkIterator:
+    """Gives many indices in one call."""
+
+    def take(self, count: int) -> list[int]:
+        """The next `count` indices, or as many as are left."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        for index in self.take(1):
+            return index
+        raise StopIteration
+
+
+class RandomIterator(BulkIterator):
+    """Reads a chain of blocks: permutations, or short runs of draws with replacement."""
+
+    def __init__(self, generator: Any, length: int, total: int, replacement: bool) -> None:
+        if length == 0:
+            raise ValueError("cannot sample from an empty dataset")
+        self._generator = generator
+        self._length = length
+        self._total = total
+        self._replacement = replacement
+        self._block_length = _DRAWS_WITH_REPLACEMENT if replacement else length
+        # A loader that shares the generator draws its seed between the first two blocks.
+        self.second_block_state: bytes | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._first_state = self._generator.get_state()
+        self.yielded = 0
+        self._blocks = 1
+        self._block = draw(self._generator, self._new_block)
+
+    def _new_block(self, twister: Twister) -> Permutation | list[int]:
+        if self._replacement:
+            return twister.integers(self._length, _DRAWS_WITH_REPLACEMENT)
+        return twister.permutation(self._length)
+
+    def _draw_up_to(self, blocks: int) -> None:
+        def work(twister: Twister) -> None:
+            if self._blocks == 1:
+                self.second_block_state = twister.state()
+            for _ in range(blocks - self._blocks):
+                self._block = self._new_block(twister)
+            self._blocks = blocks
+
+        draw(self._generator, work)
+
+    def take(self, count: int) -> list[int]:
+        indices: list[int] = []
+        at, end = self.yielded, min(self.yielded + count, self._total)
+        while at < end:
+            block, start = divmod(at, self._block_length)
+            if block >= self._blocks:
+                self._draw_up_to(block + 1)
+            stop = min(start + end - at, self._block_length)
+            if isinstance(self._block, list):
+                indices += self._block[start:stop]
+            else:
+                indices += self._block.entries(start, stop)
+            at += stop - start
+        self.yielded = at
+        return indices
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"yielded": self.yielded, "generator": self._first_state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        yielded = state_dict["yielded"]
+        if not 0 <= yielded <= self._total:
+            raise ValueError(f"the state is at sample {yielded}, but there are {self._total}")
+        self._generator.set_state(as_state(as_bytes(state_dict["generator"])))
+        self._begin()
+        self.yielded = yielded
+        if yielded > self._block_length:
+            if "second_block" in state_dict:
+                self._generator.set_state(as_state(state_dict["second_block"]))
+            self._draw_up_to(-(-yielded // self._block_length))
+
+
+class ShardIterator(BulkIterator):
+    def __init__(self, sampler: StatefulDistributedSampler) -> None:
+        self._sampler = sampler
+        self._length = len(sampler.dataset)
+        self._at = sampler.yielded = sampler.next_yielded or 0
+        self._started = False
+        self._order: Permutation | None = None
+        sampler._running_epoch = None
+
+    def _start(self) -> None:
+        # Not sooner: a loader discards iterators unread, and `set_epoch` may follow `iter`.
+        sampler = self._sampler
+        if sampler.shuffle:
+            twister = Twister.from_seed(int(sampler.seed + sampler.epoch) % 2**64)
+            self._order = twister.permutation(self._length)
+        sampler.next_yielded = None
+        sampler._running_epoch = sampler.epoch
+        self._started = True
+
+    def take(self, count: int) -> list[int]:
+        if not self._started:
+            self._start()
+        sampler, length, order = self._sampler, self._length, self._order
+        places = range(sampler.rank, sampler.total_size, sampler.num_replicas)
+        places = places[self._at : self._at + count]
+        if order is None:
+            indices = [place % length for place in places]
+        else:
+            indices = order.entries(places.start, places.stop, places.step) if places else []
+            for place in places[len(indices) :]:
+                indices += order.entries(place % length, place % length + 1)
+        self._at = sampler.yielded = self._at + len(indices)
+        return indices
+
+
+class BatchIterator(Iterator[list[Any]]):
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
+        self.sampler = sampler
+        self.sampler_iter = iter(sampler)
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.samples_yielded = 0
+        self.met_end = False
+
+    def __next__(self) -> list[Any]:
+        source = self.sampler_iter
+        if isinstance(source, BulkIterator):
+            batch = source.take(self.batch_size)
+        else:
+            batch = list(up_to(source, self.batch_size))
+        self.samples_yielded += len(batch)
+        if len(batch) < self.batch_size:
+            self.met_end = True
+            if self.drop_last or not batch:
+                raise StopIteration
+        return batch
+
+    def has_state(self) -> bool:
+        return is_stateful(self.sampler) or is_stateful(self.sampler_iter)
+
+    def skip_samples(self, count: int) -> None:
+        self.samples_yielded = count
+        if not isinstance(self.sampler, Endless):
+            skip(self.sampler_iter, count)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"samples_yielded": self.samples_yielded}
+        if is_stateful(self.sampler):
+            state["sampler_state"] = self.sampler.state_dict()
+        if is_stateful(self.sampler_iter):
+            state["sampler_iter_state"] = self.sampler_iter.state_dict()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.met_end = False
+        if "sampler_state" in state_dict:
+            _load(self.sampler, state_dict["sampler_state"])
+        self.sampler_iter = iter(self.sampler)
+        if "sampler_iter_state" in state_dict:
+            _load(self.sampler_iter, state_dict["sampler_iter_state"])
+        if self.has_state():
+            self.samples_yielded = state_dict["samples_yielded"]
+        else:
+            self.skip_samples(state_dict["samples_yielded"])
+
+
+def _load(target: object, state: dict[str, Any]) -> None:
+    if not is_stateful(target):
+        raise ValueError(f"a sampler's state was saved, but {type(target)} is not Stateful")
+    target.load_state_dict(state)

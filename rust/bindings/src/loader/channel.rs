@@ -1,0 +1,147 @@
+//! The two ends of the connection between a loader and one worker.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes};
+use tensorkeep_transport::{self as transport, Part, Received, SHARED_FROM};
+
+use super::to_python;
+use crate::memory::{Memory, borrow_bytes};
+
+fn duplicate(socket: &Bound<'_, PyAny>) -> PyResult<OwnedFd> {
+    let descriptor: i32 = socket.call_method0("fileno")?.extract()?;
+    if descriptor < 0 {
+        return Err(PyValueError::new_err("the socket is closed"));
+    }
+    // SAFETY: `socket` keeps the descriptor open during this call, which only duplicates it.
+    Ok(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?)
+}
+
+/// The parent's end. No call blocks.
+#[pyclass(module = "tensorkeep._native")]
+pub struct Inbox(Option<transport::Inbox>);
+
+impl Inbox {
+    fn open(&mut self) -> PyResult<&mut transport::Inbox> {
+        self.0
+            .as_mut()
+            .ok_or_else(|| to_python(io::ErrorKind::UnexpectedEof.into()))
+    }
+}
+
+#[pymethods]
+impl Inbox {
+    #[new]
+    fn new(socket: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(Some(transport::Inbox::new(duplicate(socket)?))))
+    }
+
+    fn fileno(&mut self) -> PyResult<i32> {
+        Ok(self.open()?.as_fd().as_raw_fd())
+    }
+
+    fn send(&mut self, task: &[u8]) -> PyResult<()> {
+        self.open()?.send(task).map_err(to_python)
+    }
+
+    /// False while tasks are left to send.
+    fn flush(&mut self) -> PyResult<bool> {
+        self.0
+            .as_mut()
+            .map_or(Ok(true), |inbox| inbox.flush().map_err(to_python))
+    }
+
+    /// The parts of the next reply as writable buffers, or `None` if it has not arrived.
+    fn receive<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+        let wrap = |part| match part {
+            Received::Copied(bytes) => Ok(PyByteArray::new(py, &bytes).into_any()),
+            Received::Shared(buffer) => Ok(Bound::new(py, Memory::new(buffer))?.into_any()),
+        };
+        let parts = self.open()?.receive().map_err(to_python)?;
+        parts
+            .map(|parts| parts.into_iter().map(wrap).collect())
+            .transpose()
+    }
+
+    fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+/// The worker's end.
+#[pyclass(frozen, module = "tensorkeep._native")]
+pub struct Outbox {
+    outbox: transport::Outbox,
+    staged: Mutex<Vec<Part>>,
+}
+
+impl Outbox {
+    fn staged(&self) -> MutexGuard<'_, Vec<Part>> {
+        self.staged.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl Outbox {
+    #[classattr]
+    const SHARED_FROM: usize = SHARED_FROM;
+
+    #[new]
+    fn new(socket: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self {
+            outbox: transport::Outbox::new(duplicate(socket)?)?,
+            staged: Mutex::default(),
+        })
+    }
+
+    /// Kills this process `grace_ms` after the connection closes or the process `owner` dies.
+    fn exit_with_parent(&self, owner: i32, grace_ms: u64) -> PyResult<()> {
+        let socket = self.outbox.as_fd().try_clone_to_owned()?;
+        Ok(transport::exit_with_parent(
+            socket,
+            owner,
+            Duration::from_millis(grace_ms),
+        )?)
+    }
+
+    fn receive<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        loop {
+            match py.detach(|| self.outbox.receive()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => py.check_signals()?,
+                task => return Ok(PyBytes::new(py, &task.map_err(to_python)?)),
+            }
+        }
+    }
+
+    fn allocate(&self, py: Python<'_>, nbytes: usize) -> PyResult<Memory> {
+        py.detach(|| self.outbox.allocate(nbytes))
+            .map(Memory::new)
+            .map_err(to_python)
+    }
+
+    /// Adds a part to the next reply.
+    fn stage(&self, data: &Bound<'_, PyAny>) -> PyResult<()> {
+        let part = if let Ok(bytes) = data.cast::<PyBytes>() {
+            self.outbox.stage(bytes.as_bytes())
+        } else {
+            self.outbox.stage(borrow_bytes(data)?.as_slice())
+        };
+        self.staged().push(part.map_err(to_python)?);
+        Ok(())
+    }
+
+    /// Forgets the staged parts.
+    fn discard(&self) {
+        self.staged().clear();
+    }
+
+    fn send(&self, py: Python<'_>) -> PyResult<()> {
+        let parts = std::mem::take(&mut *self.staged());
+        py.detach(|| self.outbox.send(parts)).map_err(to_python)
+    }
+}
