@@ -15,6 +15,8 @@
 //! ```
 
 #![forbid(unsafe_code)]
+// For `cfg(fuzzing)`, which cargo-fuzz sets.
+#![allow(unexpected_cfgs)]
 
 pub mod descriptor;
 mod error;

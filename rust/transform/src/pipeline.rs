@@ -91,7 +91,12 @@ impl Pipeline {
     /// What ties a stream to its stages and to its place.
     pub(crate) fn binding(&self, context: &[u8]) -> Vec<u8> {
         let mut binding = vec![self.stages.len() as u8];
-        for name in self.descriptors().map(without_minor) {
+        for descriptor in self.descriptors() {
+            // Another's extension may read old versions while it names only its latest.
+            let name = match descriptor.split_once('/') {
+                Some((name, _)) if !name.ends_with("@tensorkeep") => name,
+                _ => without_minor(descriptor),
+            };
             binding.extend((name.len() as u32).to_le_bytes());
             binding.extend(name.as_bytes());
         }

@@ -10,7 +10,7 @@ mod avx2;
 mod avx512;
 mod model;
 
-pub use model::{Counts, Model, count};
+pub use model::{Counts, Model, count, estimate_counts};
 
 use crate::Kernels;
 

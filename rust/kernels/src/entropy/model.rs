@@ -6,18 +6,61 @@ pub type Counts = [u32; 256];
 
 /// Counts each value in fewer than 2³² bytes.
 pub fn count(bytes: &[u8]) -> Counts {
+    count_parts(std::iter::once(bytes))
+}
+
+fn count_parts<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Counts {
     // With one table, each repeat of a byte would wait for the last one's store.
     let mut tables = [[0_u32; 256]; 8];
-    let (words, tail) = bytes.as_chunks::<8>();
-    for word in words {
-        for (table, &byte) in tables.iter_mut().zip(word) {
-            table[usize::from(byte)] += 1;
+    for part in parts {
+        let (words, tail) = part.as_chunks::<8>();
+        for word in words {
+            for (table, &byte) in tables.iter_mut().zip(word) {
+                table[usize::from(byte)] += 1;
+            }
+        }
+        for &byte in tail {
+            tables[0][usize::from(byte)] += 1;
         }
     }
-    for &byte in tail {
-        tables[0][usize::from(byte)] += 1;
-    }
     std::array::from_fn(|byte| tables.iter().map(|table| table[byte]).sum())
+}
+
+/// Counts in proportion to the true ones, and zero only for the values that do not occur.
+///
+/// Counting costs as much as coding, and a sample of many bytes models them all but as well.
+pub fn estimate_counts(bytes: &[u8]) -> Counts {
+    const BLOCK: usize = 128;
+    // Odd, so that the sample does not keep to the same columns of a matrix.
+    let step = (bytes.len() / 30_000) | 1;
+    if step == 1 {
+        return count(bytes);
+    }
+    let mut counts = count_parts(bytes.chunks(BLOCK).step_by(step));
+    // Only a block that leaves the gapless range around the commonest value can hold a new one.
+    let commonest = (0..256).max_by_key(|&value| counts[value]).unwrap_or(0);
+    let is_seen = |value: &usize| counts[*value] > 0;
+    let low = (0..=commonest)
+        .rev()
+        .take_while(is_seen)
+        .last()
+        .unwrap_or(0) as u8;
+    let high = (commonest..256).take_while(is_seen).last().unwrap_or(0) as u8;
+    let mut occurs = [false; 256];
+    for block in bytes.chunks(BLOCK) {
+        let farthest = block
+            .iter()
+            .fold(0, |farthest, byte| byte.wrapping_sub(low).max(farthest));
+        if farthest > high - low {
+            block
+                .iter()
+                .for_each(|&byte| occurs[usize::from(byte)] = true);
+        }
+    }
+    for (count, occurs) in counts.iter_mut().zip(occurs) {
+        *count = (*count).max(occurs.into());
+    }
+    counts
 }
 
 /// The frequencies of at least two symbols, which add up to 4096.

@@ -25,7 +25,8 @@ fn word(bytes: &[u8], at: usize) -> u32 {
 }
 
 fn check_crc(what: impl FnOnce() -> String, expected: u32, found: u32) -> Result<()> {
-    if expected == found {
+    // A fuzzer cannot guess CRCs, and would never get past them.
+    if expected == found || cfg!(fuzzing) {
         return Ok(());
     }
     Err(Error::Checksum {

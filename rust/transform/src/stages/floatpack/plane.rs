@@ -90,7 +90,7 @@ pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8]) -> Option<&'b 
 }
 
 fn encode_rans(plane: &[u8], mut dst: &mut [u8]) -> Option<usize> {
-    let (model, room) = (Model::fit(&entropy::count(plane))?, dst.len());
+    let (model, room) = (Model::fit(&entropy::estimate_counts(plane))?, dst.len());
     write_model(&model, &mut dst)?;
     Some(room - dst.len() + Kernels::best().entropy_encode(&model, plane, dst)?)
 }

@@ -10,13 +10,16 @@ pub struct Elements {
 }
 
 /// Up to `most` blocks from all over `data`, at uneven steps so that rows do not alias with them.
-fn sample<const N: usize>(data: &[u8], most: usize) -> impl Iterator<Item = &[u8; N]> {
+/// Copying them in one tight loop lets their cache misses overlap.
+fn sample<const N: usize>(data: &[u8], most: usize) -> Vec<[u8; N]> {
     let (blocks, _) = data.as_chunks::<N>();
     let count = blocks.len().min(most);
-    (0..count).map(move |number| {
-        let jitter = (number.wrapping_mul(0x9e37_79b9) >> 12) % (blocks.len() / count);
-        &blocks[number * blocks.len() / count + jitter]
-    })
+    let step = ((blocks.len() as u64) << 16) / count.max(1) as u64;
+    let pick = |number: u64| {
+        let jitter = (number * 0x9e37 % 0x1_0000 * (step >> 16)) >> 16;
+        blocks[(((number * step) >> 16) + jitter) as usize]
+    };
+    (0..count as u64).map(pick).collect()
 }
 
 /// Bits per byte, corrected for what a small sample fails to see.

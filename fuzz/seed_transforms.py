@@ -1,0 +1,35 @@
+"""Fills corpus/ for the `stages` and `tk` targets:  python fuzz/seed_transforms.py"""
+
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tensorkeep as tk
+from tensorkeep.transforms import Checksum, FloatPack, Lz4, Pipeline, ZStandard
+
+HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "tests" / "transforms"))
+from transform_cases import split_stream, weights  # noqa: E402
+
+STAGES = [FloatPack(), Lz4(), ZStandard(), Checksum()]
+SAMPLES = [weights(8300), weights(300, "f4"), weights(99, "f8"), (weights(8200) > 0).astype("u1")]
+
+
+def add(target: str, name: str, data: bytes) -> None:
+    (HERE / "corpus" / target).mkdir(parents=True, exist_ok=True)
+    (HERE / "corpus" / target / name).write_bytes(data)
+
+
+if __name__ == "__main__":
+    for choice, stage in enumerate(STAGES):
+        pipeline = Pipeline([stage])
+        for number, sample in enumerate(SAMPLES):
+            _, (frame,) = split_stream(pipeline.encode(sample))
+            head = bytes([choice]) + sample.nbytes.to_bytes(2, "little")
+            add("stages", f"{choice}-{number}", head + frame[20:])
+    for count in range(len(STAGES) + 1):
+        file, pipeline = io.BytesIO(), Pipeline(STAGES[:count], chunk_size=4096)
+        tk.save({"w": np.zeros(1100, "f4"), "v": SAMPLES[2]}, file, transforms=[pipeline])
+        add("tk", str(count), file.getvalue())
