@@ -9,6 +9,7 @@ model.load_state_dict(tkt.load("model.pt", map_location="cpu"))
 from __future__ import annotations
 
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,8 @@ def save(
     """
     if pickle_module.__name__ not in ("pickle", "_pickle"):
         raise ValueError(f"tensorkeep has its own pickler, and cannot use {pickle_module.__name__}")
+    if not _use_new_zipfile_serialization:
+        warnings.warn("tensorkeep writes the zip format only, one checkpoint a file", stacklevel=2)
     keep_numpy = options.pop("numpy_as", "numpy") == "numpy"
     Saver(f, keep_numpy=keep_numpy, keep_storages=True, **options).save(obj)
 
@@ -80,7 +83,9 @@ def _open(
     **options: Any,
 ) -> Checkpoint:
     """Accepts the unpickler's arguments and needs none: Python 2 strings lose nothing here."""
-    allowed = [item for item in torch.serialization.get_safe_globals() if isinstance(item, type)]
+    registered = torch.serialization.get_safe_globals()
+    named = (item[0] if isinstance(item, tuple) else item for item in registered)
+    allowed = [item for item in named if isinstance(item, type)]
     # torch registers some of its own classes, and those are built here with more checks.
     allowed = [cls for cls in allowed if not cls.__module__.startswith(("torch.nested", "numpy"))]
     allowed += [trusted] if isinstance(trusted, type) else trusted

@@ -1,6 +1,7 @@
 """Damaged and hostile files get a CheckpointError that says what is wrong."""
 
 import contextlib
+import gzip
 import io
 import json
 import pickle
@@ -92,6 +93,7 @@ def test_garbled_pickles_raise_nothing_else(framework):
         (b"\n<!DOCTYPE html><html>Not found</html>", "HTML"),
         (b'{"error": "Entry not found"}', "JSON"),
         (bytes(4096), "zeros"),
+        (b"N.B. this is a note.", "not recognised"),
         (b"GGUF\x03" + bytes(range(1, 40)), "GGUF"),
         (b"Invalid username or password.", "not recognised"),
         (members(plain())["archive/data.pkl"], "without its storages"),
@@ -174,6 +176,7 @@ BOMBS = {
     "inflation": lambda: zipped(
         {"a/data.pkl": b"\x80\x02" + b"]" * (40 << 20)}, zipfile.ZIP_DEFLATED
     ),
+    "gzip": lambda: gzip.compress(bytes(1 << 20)) * 300,
     "dimensions": lambda: view(0, (1,) * 100, (1,) * 100),
     "header": lambda: struct.pack("<Q", 1 << 31) + b"{}",
 }
@@ -200,3 +203,8 @@ def test_verify_names_each_damaged_tensor():
 def test_verify_says_when_there_are_no_checksums(make):
     report = tk.verify(make(plain()))
     assert not report.has_checksums and "no checksums" in str(report)
+
+
+def test_a_slice_cannot_hide_shared_references():
+    with pytest.raises(tk.LimitExceededError):
+        tk.diff(*[pickle.dumps(slice(doubled(list, 1)))] * 2)

@@ -116,3 +116,14 @@ def test_names_cannot_send_escape_codes(tmp_path):
 def test_a_failure_is_one_line(args):
     failed = run(*args)
     assert failed.returncode == 2 and failed.stderr.count("\n") == 1
+
+
+def test_diff_sees_large_integers_and_empty_containers():
+    found = tk.diff(
+        saved({"n": torch.tensor(2**60), "e": {}}), saved({"n": torch.tensor(2**60 + 1)})
+    )
+    assert (found.only_in_a, found.changed["n"].max_abs_difference) == (["e"], 1)
+
+
+def test_a_foreign_suffix_is_refused(source):
+    assert "--format" in run("convert", source, source.with_suffix(".gguf")).stderr

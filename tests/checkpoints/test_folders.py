@@ -155,3 +155,37 @@ def test_matches_lightning(tmp_path):
 def test_a_save_without_collectives(tmp_path):
     dcp.save({"w": ramp(3), "step": 2}, checkpoint_id=tmp_path, no_dist=True, use_collectives=False)
     assert_same(tk.load(tmp_path, framework="torch"), {"w": ramp(3), "step": 2})
+
+
+def test_values_that_differ_between_ranks_are_all_kept(tmp_path):
+    for rank in range(2):
+        state = {"same": ramp(2), "rng": torch.tensor([rank]), "position": 100 + rank}
+        dcp.save(state, checkpoint_id=tmp_path / str(rank), no_dist=True, use_collectives=False)
+        metadata = pickle.loads((tmp_path / f"{rank}/__0.metadata").read_bytes())
+        for place in metadata.storage_data.values():
+            place.relative_path = f"{rank}/{place.relative_path}"
+        (tmp_path / f"__{rank}.metadata").write_bytes(pickle.dumps(metadata))
+    expected = {"same": ramp(2), "rng": [torch.tensor([0]), torch.tensor([1])]}
+    assert_same(tk.load(tmp_path, framework="torch"), expected | {"position": [100, 101]})
+
+
+def test_new_shards_keep_the_sets_mode(index):
+    for file in index.parent.iterdir():
+        file.chmod(0o600)
+    tk.save(STATE, index.parent, max_shard_size=900)
+    assert {file.stat().st_mode & 0o777 for file in index.parent.iterdir()} == {0o600}
+
+
+def test_a_set_that_readers_would_pass_over_is_refused(index):
+    with pytest.raises(FileExistsError, match="prefer"):
+        tk.save(STATE, index.parent, format="torch", max_shard_size=900)
+
+
+def test_more_shards_than_descriptors_in_a_folder_with_dots(tmp_path):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        tk.save([np.ones(1) for _ in range(100)], sys.argv[1], max_shard_size=8, durable=False)
+    """
+    run_python(code, folder := tmp_path / "Llama-3.1-8B")
+    assert len(os.listdir(folder)) == 101 and len(tk.load(folder)) == 100

@@ -3,14 +3,19 @@
 import collections
 import dataclasses
 import gc
+import io
 import os
 import pickle
+import signal
+import threading
+import time
+import zipfile
 
 import fsspec
 import numpy as np
 import pytest
 import torch
-from awkward import ramp
+from awkward import members, ramp, rezip
 from checking import CountingFile, assert_same, saved, shares_memory
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -189,3 +194,62 @@ def test_move_state_into():
     assert_same(
         [other.state_dict(), fresh.state_dict()], [net.state_dict(), optimizer.state_dict()]
     )
+
+
+def exit_code_in_child(work):
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        try:
+            os._exit(0 if work() else 1)
+        finally:
+            os._exit(2)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_plain_file_object_is_as_good_as_its_path(tmp_path):
+    (path := tmp_path / "m").write_bytes(b"junk" + saved({"w": ramp(300)}, format="safetensors"))
+    os.utime(path, (0, 0))
+    with path.open("rb") as file:
+        file.seek(4)
+        leaf = tk.lazy_load(file)["w"]
+    assert exit_code_in_child(lambda: leaf[7].load() == 8) == 0
+    path.write_bytes(path.read_bytes())
+    with pytest.raises(tk.CorruptCheckpointError, match="modified"):
+        leaf.load()
+
+
+def test_another_file_object_refuses_to_share_its_offset_with_a_child():
+    leaf = tk.lazy_load(io.BufferedReader(io.BytesIO(saved(ramp(3)))))
+    assert exit_code_in_child(lambda: leaf.load().any()) == 2
+    assert leaf.load().tolist() == [1, 2, 3]
+
+
+def test_a_fork_during_a_decode_does_not_hang_the_child(tmp_path):
+    values = torch.rand(3_000_000)
+    rezip(path := tmp_path / "m.pt", members(values), zipfile.ZIP_DEFLATED)
+    leaf = tk.lazy_load(path)
+    reader = threading.Thread(target=leaf.load)
+    reader.start()
+    time.sleep(0.01)
+    assert exit_code_in_child(lambda: leaf[-1].load() == values[-1].item()) == 0
+    reader.join()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_move_state_into_gives_torch_objects_torch_values(framework):
+    source, target = (
+        torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+        for _ in "ab"
+    )
+    lazy = tkt.lazy_load(saved({"net": source.state_dict()}))
+    tk.move_state_into(lazy, {"net": target})
+    assert_same(target(ramp(1, 2)), source(ramp(1, 2)))
+
+    weight = torch.nn.Parameter(ramp(2))
+    weight.grad = ramp(2)
+    stepped, fresh = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+    stepped.step()
+    lazy = tk.lazy_load(saved({"opt": stepped.state_dict()}), framework=framework)
+    tk.move_state_into(lazy, {"opt": fresh})
+    assert_same(fresh.state_dict(), stepped.state_dict())

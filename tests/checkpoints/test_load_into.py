@@ -1,5 +1,7 @@
 """Reading straight into tensors that exist."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -98,3 +100,43 @@ def test_autograd_notices_the_write():
     tk.load_into({"w": weight}, saved({"w": ramp(2)}))
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+class Average:
+    def __init__(self, value):
+        self.weights = torch.full((2,), value)
+
+    def state_dict(self):
+        return {"weights": self.weights.clone()}
+
+    def load_state_dict(self, state):
+        self.weights = torch.as_tensor(state["weights"])
+
+
+def test_other_stateful_objects_load_themselves():
+    def training(value):
+        net = torch.nn.LazyLinear(2) if value == 0 else torch.nn.Linear(3, 2)
+        optimizer = torch.optim.Adam(net.parameters(), lr=value)
+        return {"net": net, "opt": optimizer, "average": Average(value)}
+
+    source, target = training(1.0), training(0.0)
+    source["net"](ramp(1, 3)).sum().backward()
+    source["opt"].step()
+    states = {name: part.state_dict() for name, part in source.items()}
+    assert tk.load_into(target, saved(states)) == ([], [])
+    assert_same({name: part.state_dict() for name, part in target.items()}, states)
+    tk.load_into(average := Average(0.0), saved(states), prefix="average")
+    assert average.weights.tolist() == [1, 1]
+
+
+Moments = collections.namedtuple("Moments", "mean variance")
+
+
+def test_named_tuples_fit_their_own_checkpoints():
+    tk.load_into(moments := Moments(np.zeros(1), np.zeros(2)), saved(Moments(ramp(1), ramp(2))))
+    assert moments.variance.tolist() == [1, 2]
+
+
+def test_an_imaginary_part_is_not_dropped():
+    with pytest.raises(tk.MismatchError, match="cannot be cast"):
+        tk.load_into([torch.zeros(1)], saved([torch.tensor([1j])]))

@@ -242,3 +242,19 @@ def test_more_entries_than_a_plain_zip_can_count():
     data = saved([np.array([index]) for index in range(66_000)])
     assert len(zipfile.ZipFile(io.BytesIO(data)).namelist()) == 66_003
     assert tk.lazy_load(data)[-1].numpy() == 65_999
+
+
+def test_a_tensors_tensor_attributes_reach_safetensors(tmp_path):
+    weight = ramp(2)
+    weight.scale, weight.note = ramp(1), "left out"
+    tk.convert(saved({"w": weight}), tmp_path / "m.safetensors")
+    for data in (
+        saved({"w": weight}, format="safetensors"),
+        (tmp_path / "m.safetensors").read_bytes(),
+    ):
+        assert sorted(safetensors.torch.load(data)) == ["w", "w.scale"]
+
+
+def test_an_empty_selection_replaces_nothing(tmp_path):
+    with pytest.raises(tk.MismatchError, match="no tensor"):
+        tk.convert(saved({"lr": 1}), tmp_path / "m.pt", drop_non_tensors=True)

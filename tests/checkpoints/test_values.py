@@ -259,3 +259,27 @@ def test_consecutive_legacy_checkpoints_in_one_stream():
     stream = io.BytesIO(b"header" + legacy(ramp(2)) + legacy(ramp(3)))
     stream.seek(6)
     assert_same([tkt.load(stream), tkt.load(stream)], [ramp(2), ramp(3)])
+
+
+def test_an_opaque_does_not_pass_for_empty():
+    for value in (collections.UserDict(lr=1), Point(1, 2)):
+        with pytest.raises(TypeError, match="trusted="):
+            _ = "lr" in tk.load(pickle.dumps(value))
+    assert list(tk.load(pickle.dumps(Options()))) == []
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_unsorted_compressed_indices_are_valid_but_wild_ones_are_not():
+    def csr(columns):
+        return torch.sparse_csr_tensor([0, 2, 3], columns, ramp(3), (2, 3), check_invariants=False)
+
+    assert_same(tkt.load(torch_saved(csr([2, 0, 1]))), csr([2, 0, 1]))
+    with pytest.raises(tk.CorruptCheckpointError):
+        tkt.load(torch_saved(csr([2, 0, 3])))
+
+
+def test_versions_and_folded_times():
+    moment = dt.datetime(2020, 11, 1, 1, 30, fold=1)
+    data = saved([torch.__version__, moment])
+    assert_same(tkt.load(data), [torch.__version__, moment])
+    assert type(tk.load(data)[0]) is str and tk.load(data)[1].fold == 1

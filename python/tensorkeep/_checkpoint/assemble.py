@@ -21,16 +21,35 @@ def composite(kind: str, shape: Any, dtype: Any, parts: dict[str, Any]) -> Any:
         if kind == "sparse_coo":
             return torch.sparse_coo_tensor(size=shape, check_invariants=True, **parts)
         if kind.startswith("sparse"):
-            layout = getattr(torch, kind)
-            compressed, plain, values = parts.values()
-            return torch.sparse_compressed_tensor(
-                compressed, plain, values, shape, layout=layout, check_invariants=True
-            )
+            return _compressed(getattr(torch, kind), tuple(shape), **parts)
         if kind == "quantized":
             return _quantized(tuple(shape), _native._as_dtype(dtype), **parts)
         return _nested(**parts) if kind == "nested" else _jagged(**parts)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise CorruptCheckpointError(f"a {kind} tensor is malformed: {error}") from error
+
+
+def _compressed(
+    layout: Any, shape: tuple[int, ...], compressed_indices: Any, plain_indices: Any, values: Any
+) -> Any:
+    import torch
+
+    def build(plain: Any, checked: bool) -> Any:
+        return torch.sparse_compressed_tensor(
+            compressed_indices, plain, values, shape, layout=layout, check_invariants=checked
+        )
+
+    # torch's own products leave indices unsorted, which its check refuses; it gets a sorted copy.
+    positions = torch.arange(plain_indices.shape[-1], device=plain_indices.device)
+    rows = torch.searchsorted(
+        compressed_indices.long().contiguous(),
+        positions.expand(plain_indices.shape).contiguous(),
+        right=True,
+    )
+    by_index = plain_indices.argsort(stable=True)
+    order = by_index.gather(-1, rows.gather(-1, by_index).argsort(stable=True))
+    build(plain_indices.gather(-1, order), checked=True)
+    return build(plain_indices, checked=False)
 
 
 def _check_view(offset: int, shape: Any, strides: Any, available: int) -> None:

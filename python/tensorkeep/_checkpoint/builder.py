@@ -76,6 +76,8 @@ class Builder:
                 return record
         if name == "copyreg._reconstructor" and len(args) == 3:
             return self._reconstruct(record, *args)
+        if name == "copyreg.__newobj_ex__" and len(args) == 3 and id(args[0]) in self._trusted_ids:
+            return self.create(args[0], args[1], args[2], is_new=True)
         if name == "builtins.getattr" and len(args) == 2:
             return self._attribute(record, *args)
         return self._torch.create(record) if name.startswith("torch.") else record

@@ -47,6 +47,8 @@ def convert(
         # A TorchScript module cannot be rebuilt without its code.
         if select is not None or drop_non_tensors or checkpoint.format == "torchscript":
             tree = _selected_tensors(checkpoint, select)
+            if not tree and (select is not None or drop_non_tensors):
+                raise MismatchError("no tensor would be left to write", checkpoint._name)
         Saver(
             target,
             dtype=dtype,
@@ -73,7 +75,7 @@ def _selected_tensors(checkpoint: Checkpoint, select: Selection | None) -> dict[
     chosen: set[str] = set()
     for pattern in [select] if isinstance(select, str) else select:
         matches = {*fnmatch.filter(tensors, pattern), *fnmatch.filter(tensors, pattern + ".*")}
-        matches |= {pattern} & tensors.keys()
+        matches |= {name for name in tensors if f"{name}.".startswith(pattern + ".")}
         if not matches:
             cause = f"no tensor matches {pattern!r}; the names start with {list(tensors)[:3]}"
             raise MismatchError(cause, checkpoint._name)

@@ -71,7 +71,10 @@ def diff(
             sum(left[name].nbytes for name in shared if isinstance(left[name], LazyTensor))
         )
         with naming_errors([first._parts[1], second._parts[1]]):
-            changes = {name: _compare(left[name], right[name], progress) for name in shared}
+            verified: set[int | None] = set()
+            changes = {
+                name: _compare(left[name], right[name], verified, progress) for name in shared
+            }
     return Diff(
         [name for name in left if name not in right],
         [name for name in right if name not in left],
@@ -81,16 +84,19 @@ def diff(
 
 def _values(checkpoint: Checkpoint) -> dict[str, Any]:
     def counts(node: Any) -> bool:
-        return isinstance(node, Opaque) or names.children(node) is None
+        is_empty = (
+            isinstance(node, dict | list | tuple) and not node and node is not checkpoint.tree
+        )
+        return is_empty or isinstance(node, Opaque) or names.children(node) is None
 
     with checkpoint._blaming():
         return names.unique(names.walk(checkpoint.tree, counts)) | checkpoint.tensors
 
 
-def _compare(a: Any, b: Any, progress: Progress) -> Change | None:
+def _compare(a: Any, b: Any, verified: set[int | None], progress: Progress) -> Change | None:
     left, right = flat.dense_view(a), flat.dense_view(b)
     if left is not None and right is not None:
-        return _compare_tensors(left, right, progress)
+        return _compare_tensors(left, right, verified, progress)
     if left is None and right is None and _essence(a) == _essence(b):
         return None
     return Change(f"{reprlib.repr(a)} -> {reprlib.repr(b)}")
@@ -112,7 +118,9 @@ def _essence(value: Any) -> Any:
     return type(value), value.getvalue() if hasattr(value, "getvalue") else repr(value)
 
 
-def _compare_tensors(a: TensorView, b: TensorView, progress: Progress) -> Change | None:
+def _compare_tensors(
+    a: TensorView, b: TensorView, verified: set[int | None], progress: Progress
+) -> Change | None:
     if a.shape != b.shape:
         return Change(f"shape {a.shape} -> {b.shape}")
     notes = [] if a.dtype == b.dtype else [f"dtype {a.dtype.name} -> {b.dtype.name}"]
@@ -120,7 +128,11 @@ def _compare_tensors(a: TensorView, b: TensorView, progress: Progress) -> Change
         notes.append("only one has data")
     if not (a.has_data and b.has_data and (a.dtype == b.dtype or flat.has_casts(a.dtype, b.dtype))):
         return Change(", ".join(notes)) if notes else None
-    count, largest = _native.compare_views(a, b, progress)
+    # Checking a view reads all of its storage, which many views may share.
+    storages = {a.storage_id, b.storage_id}
+    count, largest = _native.compare_views(a, b, not storages <= verified, progress)
+    if a.nbytes():
+        verified |= storages
     if count:
         amount = "" if largest is None else f", by up to {largest:.6g}"
         notes.append(f"{count:,} of {a.nbytes() // a.dtype.itemsize:,} elements differ{amount}")

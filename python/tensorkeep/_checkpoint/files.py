@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import stat
 import threading
 from typing import IO, Any
 
@@ -48,26 +49,61 @@ def open_native(source: Source, access: Access) -> tuple[OpenedFile, FileReader 
         return OpenedFile.from_path(os.fsdecode(source), access), None
     if isinstance(source, bytes | bytearray | memoryview):
         return OpenedFile.from_memory(source, "<bytes>", access), None
-    reader = FileReader(source)
-    return OpenedFile.from_function(reader.read_at, reader.size, name_of(source), access), reader
+    _check_binary(source, "read")
+    seekable = getattr(source, "seekable", None)
+    if not (seekable() if seekable else hasattr(source, "seek")):
+        return _open_stream(source, access), None
+    reader, name = FileReader(source), name_of(source)
+    if reader.start and not reader.size:
+        raise CorruptCheckpointError(
+            "the file object is at its end, so what is left is empty; seek(0) first"
+        )
+    if (descriptor := _descriptor_of(source)) is not None:
+        return OpenedFile.from_descriptor(descriptor, reader.start, name, access), reader
+    return OpenedFile.from_function(reader.read_at, reader.size, name, access), reader
+
+
+def _descriptor_of(file: Any) -> int | None:
+    """Only of a plain file: others, such as a `GzipFile`, have one whose bytes are not theirs."""
+    if type(file).__name__ == "_TemporaryFileWrapper":
+        file = file.file
+    raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file
+    if type(raw) is not io.FileIO or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        return None
+    file.flush()
+    return raw.fileno()
+
+
+def _open_stream(stream: Any, access: Access) -> OpenedFile:
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        return OpenedFile.from_descriptor(copy.fileno(), 0, name_of(stream), access)
 
 
 class FileReader:
-    """Reads a file object at offsets from where it stood. A stream is first copied to a file."""
+    """Reads a file object at offsets from where it stood."""
 
     def __init__(self, file: Any) -> None:
-        _check_binary(file, "read")
-        self._lock = threading.Lock()
-        seekable = getattr(file, "seekable", None)
-        self._file = file if (seekable() if seekable else hasattr(file, "seek")) else _spool(file)
-        self._start = self._file.tell()
-        self._file.seek(0, os.SEEK_END)
-        self.size: int = max(self._file.tell() - self._start, 0)
+        self._file = file
+        self._locks = {os.getpid(): threading.Lock()}
+        self.start: int = file.tell()
+        file.seek(0, os.SEEK_END)
+        self.size: int = max(file.tell() - self.start, 0)
+
+    def _lock(self) -> threading.Lock:
+        # A forked child shares its parent's offset or connection, and would get others' bytes.
+        if os.getpid() not in self._locks and not isinstance(self._file, io.BytesIO):
+            raise RuntimeError("a file object cannot be read after a fork; open it in this process")
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def read_at(self, offset: int, count: int) -> bytes:
         pieces = []
-        with self._lock:
-            self._file.seek(self._start + offset)
+        with self._lock():
+            self._file.seek(self.start + offset)
             while count > 0:
                 pieces.append(self._file.read(count))
                 if not pieces[-1]:
@@ -77,22 +113,7 @@ class FileReader:
 
     def leave_at(self, offset: int | None) -> None:
         """Positions the file after the checkpoint, where another may follow."""
-        self._file.seek(self._start + (self.size if offset is None else offset))
-
-
-def _spool(stream: Any) -> IO[bytes]:
-    import shutil
-    import tempfile
-    import weakref
-
-    with tempfile.TemporaryFile() as spool:
-        shutil.copyfileobj(stream, spool)
-        spool.seek(0)
-        # The copy is closed with its last reader, and without a ResourceWarning.
-        descriptor = os.dup(spool.fileno())
-    copy = open(descriptor, "rb", closefd=False)  # noqa: SIM115
-    weakref.finalize(copy, os.close, descriptor)
-    return copy
+        self._file.seek(self.start + (self.size if offset is None else offset))
 
 
 class FileWriter:

@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from tensorkeep._checkpoint import names
 from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.opaque import Opaque
+from tensorkeep._checkpoint.opaque import Opaque, attributes_in
 from tensorkeep._checkpoint.parts import TensorParts
-from tensorkeep._checkpoint.views import is_torch, view_of
+from tensorkeep._checkpoint.views import is_torch, view_of, wraps_tensors
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import TensorView, dtype
 
 
-def _inside(node: Any, first_visit: bool = True) -> names.Children | None:
+def _holds_values(node: Any) -> bool:
     """Composite tensors stay whole, and an object with nothing inside is a value in itself."""
-    is_bare = isinstance(node, Opaque) and not (node.state or node.args or len(node))
-    return None if is_bare or isinstance(node, TensorParts) else names.children(node, first_visit)
+    if isinstance(node, Opaque):
+        filled = node.state or node.args or node.list_items or node.dict_items
+        return bool(filled) and not isinstance(node, TensorParts)
+    return names.children(node) is not None
 
 
-def leaves(tree: Any) -> dict[str, Any]:
-    """Every value that holds no others, by its dotted name."""
-    return names.unique(names.walk(tree, lambda node: _inside(node) is None, _inside))
+def _inside(node: Any, first_visit: bool) -> names.Children | None:
+    if _holds_values(node):
+        return names.children(node, first_visit)
+    if isinstance(node, LazyTensor):
+        attributes = attributes_in(node._wrapper.state) if node._wrapper else None
+    else:
+        attributes = vars(node) if is_torch(node) and not wraps_tensors(node) else None
+    tensors = [
+        pair
+        for pair in (attributes or {}).items()
+        if isinstance(pair[1], LazyTensor) or is_torch(pair[1])
+    ]
+    return tensors or None
+
+
+def leaves(tree: Any, whole: Container[str] = ()) -> dict[str, Any]:
+    """Every value that holds no others, and each one named in `whole`, by its dotted name."""
+    return names.unique(names.walk(tree, lambda node: not _holds_values(node), _inside, whole))
 
 
 def dense_view(value: Any) -> TensorView | None:

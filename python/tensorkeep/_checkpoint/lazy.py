@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 from tensorkeep import _native
 from tensorkeep._checkpoint import slicing
 from tensorkeep._checkpoint.loader import Loader, naming_errors
+from tensorkeep._checkpoint.parts import TensorParts
 from tensorkeep._checkpoint.wrappers import Wrapper
 from tensorkeep._dtypes import numpy_dtype, torch_dtype
 
@@ -161,7 +162,7 @@ class LazyTensor:
         def loaded(value: Any) -> Any:
             if type(value) in (list, tuple):
                 return type(value)(map(loaded, value))
-            return value.to_torch() if isinstance(value, LazyTensor) else value
+            return value.to_torch() if isinstance(value, LazyTensor | TensorParts) else value
 
         return function(*loaded(args), **{name: loaded(v) for name, v in (kwargs or {}).items()})
 

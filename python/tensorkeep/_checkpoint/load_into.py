@@ -11,7 +11,7 @@ from tensorkeep._checkpoint.files import Source
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, naming_errors
 from tensorkeep._checkpoint.reading import Checkpoint
-from tensorkeep._checkpoint.trees import is_stateful, to_torch_throughout
+from tensorkeep._checkpoint.trees import is_stateful, load_state, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
 from tensorkeep._errors import MismatchError
@@ -33,6 +33,12 @@ class _Indirect(NamedTuple):
     value: Any
 
 
+class _Stateful(NamedTuple):
+    """An object that is not a module. Its state may be copies, so it loads the whole itself."""
+
+    owner: Any
+
+
 def load_into(
     destination: Any, source: Source, *, strict: bool = True, prefix: str = "", **options: Any
 ) -> LoadResult:
@@ -45,46 +51,45 @@ def load_into(
     with Checkpoint(source, **options) as checkpoint, checkpoint._blaming():
         loader = checkpoint._parts[1]
         prefix = prefix and prefix.removesuffix(".") + "."
-        saved = _saved_values(checkpoint, prefix)
         targets = _targets(destination)
+        saved = _saved_values(checkpoint, prefix, targets)
         result = _match(targets, saved, strict)
         if loader.verify:
             verify_opened(checkpoint)
         pairs = [(saved[name], target) for name, target in targets.items() if name in saved]
-        copy_into(
-            [(value, target) for value, target in pairs if not isinstance(target, _Indirect)],
-            loader,
-        )
-        _load_indirect(
-            [(value, target) for value, target in pairs if isinstance(target, _Indirect)]
-        )
+        copy_into([pair for pair in pairs if not _loads_itself(pair[1])], loader)
+        _load_indirect([pair for pair in pairs if isinstance(pair[1], _Indirect)])
+        for value, target in pairs:
+            if isinstance(target, _Stateful):
+                load_state(target.owner, value)
         return result
 
 
-def _saved_values(checkpoint: Checkpoint, prefix: str) -> dict[str, Any]:
-    holders = dict(names.walk(checkpoint.tree, _is_extra_state_holder))
-    found = flat.leaves(checkpoint.tree)
-    for name, holder in holders.items():
-        for key in (key for key in holder if _is_special_key(key)):
-            inside = f"{name}.{key}" if name else key
-            found = {k: v for k, v in found.items() if not k.startswith(inside + ".")}
-            found[inside] = holder[key]
-    return {name.removeprefix(prefix): v for name, v in found.items() if name.startswith(prefix)}
+def _loads_itself(target: Any) -> bool:
+    return isinstance(target, _Indirect | _Stateful)
 
 
-def _is_special_key(key: Any) -> bool:
-    """Modules keep whole Python values under these keys."""
-    return isinstance(key, str) and key.endswith(("_extra_state", "_packed_params"))
+def _saved_values(checkpoint: Checkpoint, prefix: str, targets: dict[str, Any]) -> dict[str, Any]:
+    def saved_name(name: str) -> str:
+        return prefix + name if name else prefix.removesuffix(".")
+
+    whole = {saved_name(name) for name, target in targets.items() if _loads_itself(target)}
+    found = flat.leaves(checkpoint.tree, whole).items()
+    return {name[len(prefix) :]: value for name, value in found if f"{name}.".startswith(prefix)}
 
 
-def _is_extra_state_holder(node: Any) -> bool:
-    return isinstance(node, dict) and any(map(_is_special_key, node))
+def _is_uninitialized(tensor: Any) -> bool:
+    return type(tensor).__name__.startswith("Uninitialized")
 
 
 def _module_entries(module: Any) -> names.Children:
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     for key, value in module.state_dict(keep_vars=True).items():
-        is_direct = id(value) in own and (value.device.type != "cpu" or view_of(value) is not None)
+        is_direct = (
+            id(value) in own
+            and not _is_uninitialized(value)
+            and (value.device.type != "cpu" or view_of(value) is not None)
+        )
         yield key, value if is_direct else _Indirect(module, key, value)
 
 
@@ -93,13 +98,17 @@ def _targets(destination: Any) -> dict[str, Any]:
         if is_module(node):
             return _module_entries(node)
         if is_stateful(node):
-            return names.children(node.state_dict())
+            return None
         return None if isinstance(node, _Indirect) else names.children(node, first_visit)
 
     def is_target(node: Any) -> bool:
-        return isinstance(node, _Indirect) or is_array(node) or is_storage(node)
+        loads_itself = isinstance(node, _Indirect) or (is_stateful(node) and not is_module(node))
+        return loads_itself or is_array(node) or is_storage(node)
 
-    return names.unique(names.walk(destination, is_target, inside))
+    found = names.walk(destination, is_target, inside)
+    return names.unique(
+        (name, _Stateful(node) if is_stateful(node) else node) for name, node in found
+    )
 
 
 def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> LoadResult:
@@ -135,10 +144,12 @@ def _identity(target: Any) -> Any:
 
 
 def _fault(value: Any, target: Any) -> str | None:
+    if isinstance(target, _Stateful):
+        return None
     if isinstance(target, _Indirect):
-        shapes = [getattr(item, "shape", None) for item in (value, target.value)]
-        differs = None not in shapes and tuple(shapes[0]) != tuple(shapes[1])  # type: ignore[arg-type]
-        return "has another shape" if differs and not _is_special_key(target.key) else None
+        may_resize = _is_uninitialized(target.value) or target.key.endswith("_extra_state")
+        comparable = is_torch(target.value) and hasattr(value, "shape") and not may_resize
+        return "has another shape" if comparable and value.shape != target.value.shape else None
     view = flat.dense_view(value)
     if view is None or not view.has_data:
         return "is not a dense tensor with data in the checkpoint"
@@ -158,7 +169,8 @@ def _fault(value: Any, target: Any) -> str | None:
         and on_host
     ):
         return "is an expanded view in the destination"
-    if own.dtype != view.dtype and not flat.has_casts(own.dtype, view.dtype):
+    loses_part = view.dtype.is_complex and not own.dtype.is_complex
+    if loses_part or (own.dtype != view.dtype and not flat.has_casts(own.dtype, view.dtype)):
         return f"cannot be cast from {view.dtype.name} to {own.dtype.name}"
     return None
 

@@ -7,7 +7,7 @@ import dataclasses
 import operator
 import reprlib
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorkeep._checkpoint.lazy import LazyTensor
@@ -58,6 +58,14 @@ def _attribute_children(attributes: dict[Any, Any], first_visit: bool) -> Iterat
 
 
 def _opaque_children(record: Opaque, first_visit: bool) -> Iterator[tuple[Any, Any]]:
+    if (
+        record._is_new
+        and record.args
+        and not (record.state or record.list_items or record.dict_items)
+    ):
+        # A named tuple, most likely, so it gets the names that it has when it is built.
+        yield from enumerate(record.args)
+        return
     yield from enumerate(record.list_items)
     yield from record.dict_items.items()
     attributes = attributes_in(record.state)
@@ -109,8 +117,12 @@ def walk(
     tree: Any,
     wanted: Callable[[Any], bool],
     expand: Callable[[Any, bool], Children | None] = children,
+    whole: Container[str] = (),
 ) -> Iterator[tuple[str, Any]]:
-    """Every node that is `wanted`, in order, with the keys that lead to it joined by dots."""
+    """Every node that is `wanted`, in order, with the keys that lead to it joined by dots.
+
+    A node whose name is in `whole` is given as it is, and not entered.
+    """
     stack: list[tuple[str | None, Iterator[tuple[Any, Any]], int, bool]] = []
     stack.append((None, iter([("", tree)]), 0, True))
     on_path: set[int] = set()
@@ -123,10 +135,13 @@ def walk(
             if repeats_left < 0 or characters_left < 0:
                 raise LimitExceededError("shared references exceed the limit on dotted names")
             is_wanted = wanted(node)
-            if not is_wanted and type(node) in _SCALARS:
+            if not is_wanted and not whole and type(node) in _SCALARS:
                 continue
             name = (prefix or "") + (key if type(key) is str else key_text(key))
             characters_left -= len(name)
+            if name in whole:
+                yield name, node
+                continue
             if is_wanted:
                 yield name, node
             first_visit = id(node) not in seen

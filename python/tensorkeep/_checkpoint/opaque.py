@@ -62,22 +62,35 @@ class Opaque:
         try:
             return self._attributes()[name]
         except KeyError:
-            raise AttributeError(f"the saved {self.qualname} has no attribute {name!r}") from None
+            cause = f"the saved {self.qualname} has no attribute {name!r}"
+            raise AttributeError(f"{cause}; to build it, pass its class in trusted=") from None
+
+    def _content(self) -> Any:
+        """Refuses to look empty when the object may have kept its items somewhere else."""
+        if not (self.list_items or self.dict_items) and (self.args or self.state):
+            raise TypeError(
+                f"the saved {self.qualname} has no items; read its .args and .state, "
+                "or pass its class in trusted="
+            )
+        return self.list_items or self.dict_items
 
     def __getitem__(self, key: Any) -> Any:
-        return self.list_items[key] if self.list_items else self.dict_items[key]
+        return self._content()[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.list_items or self.dict_items)
+        return iter(self._content())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._content()
 
     def __len__(self) -> int:
-        return len(self.list_items or self.dict_items)
+        return len(self._content())
 
     def __bool__(self) -> bool:
         return True
 
     def items(self) -> list[tuple[Any, Any]]:
-        return list(enumerate(self.list_items) if self.list_items else self.dict_items.items())
+        return list(enumerate(self.list_items) if self.list_items else self._content().items())
 
     def keys(self) -> list[Any]:
         return [key for key, _ in self.items()]

@@ -155,5 +155,13 @@ class TensorParts(Opaque):
             return wrapper.apply(assemble.shell(wrapper.trusted_class, *args[0].args[1:]))
         return wrapper.apply(args[0].to_torch())
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        from tensorkeep._checkpoint.lazy import LazyTensor
+
+        return LazyTensor.__torch_function__(function, types, args, kwargs)
+
     def __repr__(self) -> str:
         return printable(f"<TensorParts {self.kind} {self.dtype.name} shape={self.shape}>")

@@ -137,8 +137,10 @@ def _reduce_object(value: Any) -> Name | Recipe:
         return Recipe(type, (None,))
     if isinstance(value, type | types.FunctionType) and type(value) not in copyreg.dispatch_table:
         return _global_name(value, value.__qualname__)
+    # Only from protocol 4 on does a time say which of two equal clock readings it is.
+    protocol = 4 if type(value).__module__ == "datetime" else 2
     registered = copyreg.dispatch_table.get(type(value))
-    reduced: Any = registered(value) if registered else value.__reduce_ex__(2)
+    reduced: Any = registered(value) if registered else value.__reduce_ex__(protocol)
     if isinstance(reduced, str):
         return _global_name(value, reduced)
     padded: list[Any] = [*reduced, *[None] * (6 - len(reduced))]

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from tensorkeep._checkpoint.files import Target, make_folder
 
+_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tk")
+
 
 def parse_size(size: int | str) -> int:
     """Bytes, from a number or from text such as `5GB` or `512MiB`."""
@@ -28,10 +30,16 @@ def set_path(target: Target, format: str | None) -> str:
     if not isinstance(target, str | os.PathLike):
         raise TypeError("a sharded set is several files, so its target must be a path")
     path = os.fsdecode(target).removesuffix(".index.json")
-    if os.path.isdir(path) or not os.path.splitext(path)[1]:
-        customary = {"torch": "pytorch_model.bin", "tk": "model.tk"}
-        return os.path.join(path, customary.get(format or "", "model.safetensors"))
-    return path
+    if path.endswith(_FILE_SUFFIXES) and not os.path.isdir(path):
+        return path
+    if format != "torch":
+        return os.path.join(path, f"model.{format or 'safetensors'}")
+    for preferred in ("model.safetensors", "model.safetensors.index.json"):
+        if os.path.exists(os.path.join(path, preferred)):
+            raise FileExistsError(
+                f"readers of {path} would prefer its {preferred}; remove that first"
+            )
+    return os.path.join(path, "pytorch_model.bin")
 
 
 def partition(sizes: dict[str, int], limit: int) -> list[list[str]]:

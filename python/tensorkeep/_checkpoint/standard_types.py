@@ -92,7 +92,7 @@ MAKERS: dict[str, Maker] = {
     "builtins.bytearray": _binary(bytearray),
     "builtins.complex": _taking("builtins.complex", int, float),
     "builtins.range": _taking("builtins.range", int),
-    "builtins.slice": slice,
+    "builtins.slice": _taking("builtins.slice", int, float, str, type(None)),
     "builtins.set": lambda: set(),
     "builtins.frozenset": lambda: frozenset(),
     "collections.OrderedDict": lambda: collections.OrderedDict(),

@@ -69,6 +69,8 @@ class TorchTypes:
         first = args[0]
         if name == "torch.Size" and len(first) <= 64 and all(type(n) is int for n in first):
             return library.Size(first) if library else Size(first)
+        if name == "torch.torch_version.TorchVersion" and isinstance(first, str):
+            return library.torch_version.TorchVersion(first) if library else first
         if name == "torch.device":
             return (library or _native).device(*args)
         if name == "torch.serialization._get_layout" and library and isinstance(first, str):

@@ -130,13 +130,26 @@ def move_state_into(
     for key in [key for key in source if wanted is None or key in wanted]:
         target: Any = destination.get(key)
         if is_stateful(target):
-            # A module copies one lazy tensor at a time, but an optimizer keeps what it gets.
-            state = source[key] if is_module(target) else materialize_tensors(source[key])
-            target.load_state_dict(state)
+            load_state(target, source[key])
         else:
             destination[key] = source[key]
         del source[key]
 
 
+def load_state(target: Any, state: Any) -> None:
+    """Calls `load_state_dict` with a state that may be lazy."""
+    is_plain = isinstance(state, Mapping) and all(
+        type(item) is LazyTensor for item in state.values()
+    )
+    if is_module(target) and is_plain:
+        # A module copies one tensor at a time, where others keep what they are given.
+        target.load_state_dict(state)
+    elif any(cls.__module__.startswith("torch.") for cls in type(target).__mro__):
+        target.load_state_dict(to_torch_throughout(state))
+    else:
+        target.load_state_dict(materialize_tensors(state))
+
+
 def is_stateful(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type | Opaque | LazyTensor) and all(map(callable, methods))

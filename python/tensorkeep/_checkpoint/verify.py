@@ -28,7 +28,8 @@ class VerifyReport(NamedTuple):
     def __str__(self) -> str:
         summary = f"{self.format}, {self.tensors} tensors"
         if self.has_checksums:
-            return f"{summary}: all {self.checksummed_bytes:,} bytes match their checksums"
+            note = " (.metadata itself has none)" if self.format == "dcp" else ""
+            return f"{summary}: all {self.checksummed_bytes:,} bytes match their checksums{note}"
         scope = f"{self.unchecked_bytes:,} bytes have" if self.checksummed_bytes else "it has"
         return (
             f"{summary}: the structure is sound, but {scope} no checksums to check values against"

@@ -78,10 +78,19 @@ def view_of(value: Any, keep_role: bool = False) -> Any:
     return _storage_view(value, keep_role) if is_storage(value) else None
 
 
+def wraps_tensors(tensor: Any) -> bool:
+    """Whether a torch tensor is of a subclass whose memory does not hold its values."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def _torch_view(tensor: Any) -> TensorView | None:
     torch = sys.modules["torch"]
-    wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wraps_others or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if (
+        wraps_tensors(tensor)
+        or tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_quantized
+    ):
         return None
     device, requires_grad = tensor.device, tensor.requires_grad
     if device.type not in ("cpu", "meta") or tensor._is_zerotensor():

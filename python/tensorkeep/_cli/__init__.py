@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -22,6 +24,10 @@ def _fail(message: object, status: int = _FAILURE) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # End quietly under `| head`, and print any name on any terminal.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(tensorkeep.main(prog_name="tensorkeep", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):

@@ -15,6 +15,10 @@ from tensorkeep._cli.outline import outline
 from tensorkeep._errors import printable
 from tensorkeep.transforms import Encrypt, FloatPack
 
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+# These would otherwise get a torch zip under a misleading name.
+_FOREIGN_SUFFIXES = (".gguf", ".h5", ".npy", ".npz", ".onnx", ".safetensor", ".gz", ".zst")
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -60,6 +64,11 @@ def convert(
     TARGET's suffix picks the format: .safetensors, .tk, or otherwise torch's zip. It is replaced
     whole or not at all. The key opens an encrypted SOURCE; TARGET is encrypted only with --encrypt.
     """
+    if options["format"] is None and target.lower().endswith(_FOREIGN_SUFFIXES):
+        raise click.UsageError(
+            f"cannot write the format that {target} names; pick one with --format"
+        )
+    options["dtype"] = _DTYPE_ALIASES.get(options["dtype"], options["dtype"])
     transforms: list[Any] = [FloatPack()] if compress else []
     if encrypt:
         if key is None:

@@ -70,6 +70,11 @@ fn read_path(contents: &mut Contents, path: &Path) -> Result<Found> {
     if path.is_dir() {
         return read_folder(contents, Folder::new(path));
     }
+    if path.extension().is_some_and(|suffix| suffix == "distcp") {
+        return Err(unsupported!(
+            "it is one part of a distributed checkpoint; open its folder"
+        ));
+    }
     // A set is saved under the name of the one file that it stands for.
     let index = sharded::index_path(path);
     let path = if !path.exists() && index.is_file() {

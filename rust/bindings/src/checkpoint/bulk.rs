@@ -156,12 +156,10 @@ fn read_views_into(
     };
     detached(py, || {
         jobs.chunks(batch_size).try_for_each(|batch| {
-            // SAFETY: no two destinations of a batch overlap, and the caller lends them for the call.
             let lent = batch.iter().map(|(request, memory)| {
-                (
-                    *request,
-                    unsafe { memory.as_mut_slice() }.unwrap_or_default(),
-                )
+                // SAFETY: no two destinations of a batch overlap, and the caller lends them.
+                let bytes = unsafe { memory.as_mut_slice() };
+                (*request, bytes.unwrap_or_default())
             });
             bulk::read_into(lent.collect(), policy(verify))
         })
@@ -180,9 +178,12 @@ fn compare_views(
     py: Python<'_>,
     a: &TensorView,
     b: &TensorView,
+    verify: bool,
     progress: &Progress,
 ) -> PyResult<(u64, Option<f64>)> {
-    let difference = detached(py, || bulk::compare(&a.0.tensor, &b.0.tensor, &progress.0))?;
+    let difference = detached(py, || {
+        bulk::compare(&a.0.tensor, &b.0.tensor, policy(Some(verify)), &progress.0)
+    })?;
     Ok((difference.count, difference.largest))
 }
 

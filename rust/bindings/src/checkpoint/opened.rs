@@ -1,9 +1,11 @@
 //! An opened checkpoint.
 
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tensorkeep_formats::source::Span;
+use tensorkeep_formats::source::{FileSource, Span};
 use tensorkeep_formats::{Checkpoint, Result, bulk, open_path_with, open_source_with};
 
 use super::bulk::Progress;
@@ -25,7 +27,10 @@ pub struct OpenedFile {
 type Verdict = (u64, u64, Vec<(u64, PyErr)>);
 
 impl OpenedFile {
-    pub(super) fn open(py: Python<'_>, open: impl FnOnce() -> Result<Checkpoint> + Send) -> PyResult<Self> {
+    pub(super) fn open(
+        py: Python<'_>,
+        open: impl FnOnce() -> Result<Checkpoint> + Send,
+    ) -> PyResult<Self> {
         detached(py, || {
             open().map(|checkpoint| Self {
                 rows: checkpoint.leaves(),
@@ -40,6 +45,28 @@ impl OpenedFile {
     #[staticmethod]
     fn from_path(py: Python<'_>, path: PathBuf, access: &Access) -> PyResult<Self> {
         Self::open(py, || open_path_with(&path, &access.0))
+    }
+
+    /// From byte `start` of a regular file. The descriptor is duplicated, and its offset is not used.
+    #[staticmethod]
+    fn from_descriptor(
+        py: Python<'_>,
+        descriptor: RawFd,
+        start: u64,
+        name: &str,
+        access: &Access,
+    ) -> PyResult<Self> {
+        if descriptor < 0 {
+            return Err(PyValueError::new_err("a descriptor cannot be negative"));
+        }
+        // SAFETY: the caller's file object keeps the descriptor open, and it is only duplicated.
+        let file = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?;
+        Self::open(py, || {
+            open_source_with(
+                &Span::new(FileSource::new(file.into())?, name).skip(start)?,
+                &access.0,
+            )
+        })
     }
 
     #[staticmethod]

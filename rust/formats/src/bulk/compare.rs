@@ -16,7 +16,7 @@ pub struct Difference {
 }
 
 /// Compares tensors of one shape: bit by bit if their dtypes match, and otherwise by value.
-pub fn compare(a: &Tensor, b: &Tensor, progress: &Progress) -> Result<Difference> {
+pub fn compare(a: &Tensor, b: &Tensor, verify: Verify, progress: &Progress) -> Result<Difference> {
     let same_dtype = a.dtype() == b.dtype();
     if a.layout().shape() != b.layout().shape()
         || !(same_dtype || (a.dtype().is_castable() && b.dtype().is_castable()))
@@ -31,10 +31,7 @@ pub fn compare(a: &Tensor, b: &Tensor, progress: &Progress) -> Result<Difference
     let step = (a.block_size().max(b.block_size()) / widest)
         .min(numel)
         .max(1);
-    let (pass, total) = (
-        &Pass::new(Verify::Always),
-        &Mutex::new(Difference::default()),
-    );
+    let (pass, total) = (&Pass::new(verify), &Mutex::new(Difference::default()));
     let concurrent = a.storage().is_concurrent() && b.storage().is_concurrent();
     run_lanes(numel.div_ceil(step), 2 * step * widest, concurrent, || {
         let (mut left, mut right) = (Vec::new(), Vec::new());
@@ -89,38 +86,43 @@ fn compare_blocks(
             .collect())
     };
     for (a, b) in a.chunks(STEP * a_width).zip(b.chunks(STEP * b_width)) {
-        let same_bits = a
-            .chunks(a_width)
-            .zip(b.chunks(b_width))
-            .map(|(a, b)| a == b);
+        let elements = a.chunks(a_width).zip(b.chunks(b_width));
         if !a_dtype.is_castable() {
-            found.count += same_bits.filter(|same| !same).count() as u64;
+            found.count += elements.filter(|(a, b)| a != b).count() as u64;
             continue;
         }
-        for ((x, y), same_bits) in widen(a_dtype, a)?
+        for ((x, y), (a, b)) in widen(a_dtype, a)?
             .into_iter()
             .zip(widen(b_dtype, b)?)
-            .zip(same_bits)
+            .zip(elements)
         {
             let same_value =
                 || (0..2).all(|part| x[part] == y[part] || (x[part].is_nan() && y[part].is_nan()));
-            if !(if a_dtype == b_dtype {
-                same_bits
+            if if a_dtype == b_dtype {
+                a == b
             } else {
                 same_value()
-            }) {
-                let (real, imaginary) = (x[0] - y[0], x[1] - y[1]);
-                let distance = if imaginary == 0.0 {
-                    real.abs()
-                } else {
-                    real.hypot(imaginary).abs()
-                };
-                found.merge(Difference {
-                    count: 1,
-                    largest: Some(distance),
-                });
+            } {
+                continue;
             }
+            let distance = match (wide_integer(a_dtype, a), wide_integer(b_dtype, b)) {
+                (Some(a), Some(b)) => a.abs_diff(b) as f64,
+                _ => (x[0] - y[0]).hypot(x[1] - y[1]).abs(),
+            };
+            found.merge(Difference {
+                count: 1,
+                largest: Some(distance),
+            });
         }
     }
     Ok(found)
+}
+
+/// The integers that a float64 cannot always tell apart.
+fn wide_integer(dtype: DType, element: &[u8]) -> Option<i128> {
+    match dtype {
+        DType::Int64 => Some(i64::from_ne_bytes(element.try_into().ok()?).into()),
+        DType::UInt64 => Some(u64::from_ne_bytes(element.try_into().ok()?).into()),
+        _ => None,
+    }
 }

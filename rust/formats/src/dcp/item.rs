@@ -113,6 +113,13 @@ impl Item {
         read().map_err(|error: crate::Error| error.in_file(self.onward.name()))
     }
 
+    /// Equal for items of equal content: an item ends in a zip directory, which has its CRCs.
+    pub fn fingerprint(&self) -> Result<(u64, u32)> {
+        let tail = self.length.min(64 << 10);
+        let bytes = self.onward.slice(self.length - tail, tail)?.read_all()?;
+        Ok((self.length, crc32fast::hash(&bytes)))
+    }
+
     pub fn read_object(&self, contents: &mut Contents) -> Result<Id> {
         self.read_zip(
             contents,

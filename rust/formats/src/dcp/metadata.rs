@@ -38,7 +38,8 @@ pub enum Step {
 
 #[derive(Default)]
 pub struct Saved {
-    pub values: IndexMap<String, SavedValue>,
+    /// What each metadata file says of each name.
+    pub values: IndexMap<String, Vec<SavedValue>>,
     /// Where each flat name sits in the nested state.
     pub paths: HashMap<String, Vec<Step>>,
 }
@@ -81,7 +82,8 @@ impl Saved {
             table("state_dict_metadata").ok_or_else(|| malformed("state_dict_metadata"))?
         {
             let name = text(graph, name).ok_or_else(|| malformed("the name of a value"))?;
-            self.merge(name, value(graph, name, described, &mut places)?)?;
+            let value = value(graph, name, described, &mut places)?;
+            self.values.entry(name.into()).or_default().push(value);
         }
         for &(name, path) in table("planner_data").unwrap_or_default() {
             let step = |&step: &Id| {
@@ -99,33 +101,6 @@ impl Saved {
             if let (Some(name), Some(path)) = (text(graph, name), steps.iter().map(step).collect())
             {
                 self.paths.insert(name.into(), path);
-            }
-        }
-        Ok(())
-    }
-
-    fn merge(&mut self, name: &str, new: SavedValue) -> Result<()> {
-        match (self.values.get_mut(name), new) {
-            (None, new) => _ = self.values.insert(name.into(), new),
-            (Some(SavedValue::Object(_)), SavedValue::Object(_)) => {}
-            (
-                Some(SavedValue::Tensor {
-                    dtype,
-                    shape,
-                    chunks,
-                }),
-                SavedValue::Tensor {
-                    dtype: other,
-                    shape: size,
-                    chunks: more,
-                },
-            ) if (*dtype, &*shape) == (other, &size) => {
-                chunks.extend(more);
-            }
-            _ => {
-                return Err(corrupt!(
-                    "the ranks disagree on the type or shape of {name:?}"
-                ));
             }
         }
         Ok(())

@@ -2,12 +2,13 @@
 
 mod item;
 mod metadata;
+mod replicas;
 mod single;
 mod tree;
 
 use std::sync::Arc;
 
-use tensorkeep_pickle::Id;
+use tensorkeep_pickle::{Id, Node};
 
 use self::item::Items;
 pub use self::metadata::Place;
@@ -46,8 +47,14 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
         .transpose()?;
     let mut items = Items::new(folder, contents);
     let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len());
-    for (name, value) in saved.values {
-        let leaf = read_value(contents, &mut items, &name, value)?;
+    for (name, values) in saved.values {
+        let values = replicas::reconcile(&mut items, &name, values)?.into_iter();
+        let leaves = values.map(|value| read_value(contents, &mut items, &name, value));
+        // Where the ranks saved different values, none is dropped: they become a list.
+        let leaf = match leaves.collect::<Result<Vec<_>>>()? {
+            leaves if leaves.len() == 1 => leaves[0],
+            leaves => contents.graph.add(Node::List(leaves.into())),
+        };
         tree.insert(
             &mut contents.graph,
             &name,
@@ -76,11 +83,12 @@ fn metadata_files(names: &[String]) -> Result<Vec<&str>> {
     if has(".metadata") {
         return Ok(vec![".metadata"]);
     }
-    let files: Vec<_> = names
+    let mut files: Vec<_> = names
         .iter()
         .map(String::as_str)
         .filter(|name| is_rank_metadata(name))
         .collect();
+    files.sort_by_key(|name| (name.len(), *name));
     if files.is_empty() {
         return Err(corrupt!(
             "the distributed checkpoint is incomplete: .metadata is missing, so its save may not have finished"

@@ -46,7 +46,8 @@ pub fn save(
 /// A complete file that does not have its final name yet. Dropping it removes it.
 pub struct Staged<'a> {
     disk: &'a dyn Disk,
-    file: Box<dyn DiskFile>,
+    /// `None` once it is closed, under its staging name.
+    file: Option<Box<dyn DiskFile>>,
     path: Option<PathBuf>,
     target: PathBuf,
 }
@@ -59,6 +60,18 @@ impl<'a> Staged<'a> {
         durable: bool,
         progress: &Progress,
     ) -> Result<Self> {
+        Self::write_like(disk, target, target, draft, durable, progress)
+    }
+
+    /// The file gets the mode and the owner of `model`, if that exists.
+    pub fn write_like(
+        disk: &'a dyn Disk,
+        target: &Path,
+        model: &Path,
+        draft: &dyn Draft,
+        durable: bool,
+        progress: &Progress,
+    ) -> Result<Self> {
         let named = |error: Error| error.in_file(target.display());
         // The process id goes in too, since a forked child inherits the random state.
         let path = folder_of(target).join(format!(
@@ -66,29 +79,34 @@ impl<'a> Staged<'a> {
             RandomState::new().hash_one(std::process::id())
         ));
         let file = disk
-            .create(&path, target, durable)
+            .create(&path, model, durable)
             .map_err(|error| named(error.into()))?;
-        let staged = Self {
+        let mut staged = Self {
             disk,
-            file,
+            file: None,
             path: Some(path),
             target: target.to_owned(),
         };
-        draft.write(&staged, progress).map_err(named)?;
+        draft.write(&FileSink(&*file), progress).map_err(named)?;
         if durable {
-            staged.file.sync().map_err(|error| named(error.into()))?;
+            file.sync().map_err(|error| named(error.into()))?;
         }
         interrupt::check()?;
+        staged.file = Some(file);
         Ok(staged)
+    }
+
+    /// Frees its descriptor. From here on, a killed process leaves the file behind.
+    pub fn close(&mut self) -> Result<()> {
+        let linked = self.file.take().map_or(Ok(()), |file| file.link());
+        linked.map_err(|error| Error::from(error).in_file(self.target.display()))
     }
 
     /// Puts the file in its place. Only a sync of the folder makes that durable.
     pub fn rename(mut self) -> Result<()> {
+        self.close()?;
         if let Some(path) = &self.path {
-            let renamed = self
-                .file
-                .link()
-                .and_then(|()| self.disk.rename(path, &self.target));
+            let renamed = self.disk.rename(path, &self.target);
             renamed.map_err(|error| Error::from(error).in_file(self.target.display()))?;
         }
         self.path = None;
@@ -96,13 +114,15 @@ impl<'a> Staged<'a> {
     }
 }
 
-impl Sink for Staged<'_> {
+struct FileSink<'a>(&'a dyn DiskFile);
+
+impl Sink for FileSink<'_> {
     fn reserve(&self, size: u64) -> Result<()> {
-        Ok(self.file.reserve(size)?)
+        Ok(self.0.reserve(size)?)
     }
 
     fn block_size(&self) -> usize {
-        self.file.block_size()
+        self.0.block_size()
     }
 
     fn is_positional(&self) -> bool {
@@ -111,7 +131,7 @@ impl Sink for Staged<'_> {
 
     fn write_at(&self, mut offset: u64, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            match self.file.write_at(offset, bytes) {
+            match self.0.write_at(offset, bytes) {
                 Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
                 Ok(written) => (offset, bytes) = (offset + written as u64, &bytes[written..]),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

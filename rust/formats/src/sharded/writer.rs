@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::io::ErrorKind::{IsADirectory, NotFound};
 use std::path::Path;
 
 use indexmap::IndexMap;
@@ -8,6 +9,8 @@ use super::{INDEX_SUFFIX, index_path};
 use crate::error::invalid;
 use crate::output::{Disk, Draft, Sequence, Staged, folder_of};
 use crate::{Error, Progress, Result};
+
+const MOST_OPEN: usize = 32;
 
 pub struct Shard<'a> {
     pub names: Vec<String>,
@@ -47,14 +50,26 @@ pub fn save(
     shards
         .iter()
         .for_each(|shard| progress.expect(shard.draft.work()));
-    let stage = |(shard, file): (&Shard, &String)| {
-        Staged::write(disk, &folder.join(file), shard.draft, durable, progress)
+    let model = if existing.contains(name) {
+        target.to_owned()
+    } else {
+        index_path(target)
     };
-    let staged = shards
-        .iter()
-        .zip(&files)
-        .map(stage)
-        .collect::<Result<Vec<_>>>()?;
+    let mut staged = Vec::new();
+    for (shard, file) in shards.iter().zip(&files) {
+        let mut file = Staged::write_like(
+            disk,
+            &folder.join(file),
+            &model,
+            shard.draft,
+            durable,
+            progress,
+        )?;
+        if staged.len() >= MOST_OPEN {
+            file.close()?;
+        }
+        staged.push(file);
+    }
     // Renaming over a link, not through it: an index lists the files beside its own name.
     let index = Staged::write(
         disk,
@@ -76,12 +91,12 @@ pub fn save(
             .iter()
             .for_each(|file| _ = disk.remove(&folder.join(file)))
     };
-    let publish = || {
-        staged.into_iter().try_for_each(Staged::rename)?;
-        sync()?;
-        index.rename()
-    };
-    publish().inspect_err(|_| remove(&files))?;
+    let renamed = staged.into_iter().try_for_each(Staged::rename);
+    renamed
+        .and_then(|()| sync())
+        .inspect_err(|_| remove(&files))?;
+    // A rename that reports an error may have happened, so from here on the new shards stay.
+    index.rename()?;
     sync()?;
     // Readers prefer one file to a set, so the old one must go for the save to count.
     if existing.contains(name) {
@@ -120,7 +135,13 @@ fn listed_shards(disk: &dyn Disk, target: &Path, existing: &HashSet<String>) -> 
     let (mut ours, mut others) = (HashSet::new(), HashSet::new());
     for name in existing.iter().filter(|name| name.ends_with(INDEX_SUFFIX)) {
         let path = target.with_file_name(name);
-        if let Ok(Ok(index)) = disk.read(&path).map(|bytes| Index::parse(&bytes)) {
+        let parsed = match disk.read(&path) {
+            Ok(bytes) => Index::parse(&bytes),
+            Err(error) if matches!(error.kind(), NotFound | IsADirectory) => continue,
+            // It may list any of them.
+            Err(_) => return HashSet::new(),
+        };
+        if let Ok(index) = parsed {
             let listed = if path == index_path(target) {
                 &mut ours
             } else {

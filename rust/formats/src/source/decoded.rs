@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::interrupt;
@@ -13,6 +15,9 @@ use crate::{Error, OpenStream, Result};
 
 const MOST_IN_MEMORY: u64 = 1 << 20;
 const MOST_KEPT: usize = 32;
+/// A whole compressed file may decode to this much, or to `MOST_FILE_INFLATION` times its size.
+const ALWAYS_DECODED: u64 = 256 << 20;
+const MOST_FILE_INFLATION: u64 = 200;
 const STEP: u64 = 256 << 10;
 
 #[derive(Clone)]
@@ -54,6 +59,8 @@ pub struct Decoded {
     size: u64,
     spills: Spills,
     spill: Mutex<Option<Weak<dyn ByteSource>>>,
+    /// The process in which a thread is decoding it, or 0. A forked child never waits for its parent.
+    decoder: AtomicU32,
 }
 
 impl Decoded {
@@ -67,6 +74,7 @@ impl Decoded {
                 size,
                 spills: spills.clone(),
                 spill: Mutex::default(),
+                decoder: AtomicU32::new(0),
             },
             name,
         )
@@ -84,16 +92,33 @@ impl Decoded {
                 size,
                 spills: spills.clone(),
                 spill: weak,
+                decoder: AtomicU32::new(0),
             },
             name,
         ))
     }
 
+    fn slot(&self) -> MutexGuard<'_, Option<Weak<dyn ByteSource>>> {
+        self.spill.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn spill(&self) -> Result<Arc<dyn ByteSource>> {
-        let mut slot = self.spill.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(spill) = slot.as_ref().and_then(Weak::upgrade) {
-            return Ok(spill);
+        loop {
+            if let Some(spill) = self.slot().as_ref().and_then(Weak::upgrade) {
+                return Ok(spill);
+            }
+            let process = std::process::id();
+            if self.decoder.swap(process, Ordering::AcqRel) != process {
+                let outcome = self.decode_anew();
+                self.decoder.store(0, Ordering::Release);
+                return outcome;
+            }
+            interrupt::check()?;
+            std::thread::sleep(Duration::from_micros(200));
         }
+    }
+
+    fn decode_anew(&self) -> Result<Arc<dyn ByteSource>> {
         let spill = decode(&self.encoded, &self.codec, self.size)?;
         if spill.size() != self.size {
             return Err(corrupt!(
@@ -102,7 +127,7 @@ impl Decoded {
                 self.size
             ));
         }
-        *slot = Some(Arc::downgrade(&spill));
+        *self.slot() = Some(Arc::downgrade(&spill));
         self.spills.keep(spill.clone());
         Ok(spill)
     }
@@ -128,7 +153,8 @@ impl ByteSource for Decoded {
 
 /// For a whole compressed file, which is decoded once and then read like any other.
 pub fn decode_to_temporary_file(encoded: &Span, codec: Codec) -> Result<Span> {
-    let file = spill_to_file(Vec::new(), &mut codec.reader(encoded)?, u64::MAX)?;
+    let limit = ALWAYS_DECODED.max(encoded.size().saturating_mul(MOST_FILE_INFLATION));
+    let file = spill_to_file(Vec::new(), &mut codec.reader(encoded)?, limit)?;
     Ok(Span::new(file, encoded.name().clone()))
 }
 

@@ -81,6 +81,9 @@ fn find_prefix(zip: &ZipReader) -> Result<String> {
             ))
         }
         [first, ..] => Ok(first.into()),
+        [] if holding("archive_format").next().is_some() => Err(unsupported!(
+            "it is a program from torch.export (.pt2); save the module's state_dict() instead"
+        )),
         [] if holding("model.json").next().is_some() && holding("version").next().is_some() => {
             Err(unsupported!(
                 "it is a TorchScript archive from before torch 1.3 (model.json), which torch no longer reads either"

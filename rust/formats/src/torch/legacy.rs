@@ -18,8 +18,12 @@ const PROTOCOL: i64 = 1001;
 /// Protocols 0 and 1 have no signature: the only test is whether the start parses.
 pub(crate) fn starts_early_pickle(source: &Span) -> Result<bool> {
     let head = source.read_prefix(4096)?;
-    let parses = match pickle::read(&mut Graph::default(), &head) {
-        Ok(_) => true,
+    let mut graph = Graph::default();
+    let parses = match pickle::read(&mut graph, &head) {
+        // Text such as "N.B." starts with a whole pickle too.
+        Ok((root, used)) => {
+            head[used..].trim_ascii().is_empty() || is_magic(&graph, root) || used > 64
+        }
         Err(error) => {
             matches!(error.kind, pickle::ErrorKind::Truncated { .. }) && head.len() == 4096
         }
