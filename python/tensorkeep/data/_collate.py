@@ -23,9 +23,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 def default_convert(data: Any) -> Any:
     """What a loader does to a sample when it does not batch."""
-    if HAS_TORCH:
-        return torch.utils.data.default_convert(data)  # type: ignore[no-untyped-call]
-    return convert_to_arrays(data)
+    return torch.utils.data.default_convert(data) if HAS_TORCH else convert_to_arrays(data)
 
 
 def choose(framework: str, batched: bool) -> Callable[[Any], Any]:

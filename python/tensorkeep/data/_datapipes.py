@@ -12,18 +12,21 @@ def is_iterable_pipe(dataset: object) -> bool:
     return HAS_TORCH and isinstance(dataset, torch.utils.data.IterDataPipe)
 
 
-def _is_indexed_pipe(dataset: object) -> bool:
-    return HAS_TORCH and isinstance(dataset, torch.utils.data.MapDataPipe)
+def _is_pipe(dataset: object) -> bool:
+    is_indexed = HAS_TORCH and isinstance(dataset, torch.utils.data.MapDataPipe)
+    return is_indexed or is_iterable_pipe(dataset)
 
 
 def adopt(dataset: Any, shuffle: bool | None) -> Any:
     """Wraps a pipe so that it can be pickled. Any other dataset stays as it is."""
-    if is_iterable_pipe(dataset):
-        torch.utils.data.graph_settings.apply_shuffle_settings(dataset, shuffle)
-        return torch.utils.data.datapipes.datapipe._IterDataPipeSerializationWrapper(dataset)
-    if _is_indexed_pipe(dataset):
-        return torch.utils.data.datapipes.datapipe._MapDataPipeSerializationWrapper(dataset)
-    return dataset
+    if not _is_pipe(dataset):
+        return dataset
+    from torch.utils.data.datapipes import datapipe
+
+    if not is_iterable_pipe(dataset):
+        return datapipe._MapDataPipeSerializationWrapper(dataset)
+    torch.utils.data.graph_settings.apply_shuffle_settings(dataset, shuffle)
+    return datapipe._IterDataPipeSerializationWrapper(dataset)
 
 
 def draw_shared_seed(dataset: object, generator: Any) -> int | None:
@@ -45,5 +48,5 @@ def seed(dataset: Any, shared_seed: int | None) -> None:
 
 
 def shard(dataset: Any, shards: int, index: int) -> None:
-    if is_iterable_pipe(dataset) or _is_indexed_pipe(dataset):
+    if _is_pipe(dataset):
         torch.utils.data.graph_settings.apply_sharding(dataset, shards, index)

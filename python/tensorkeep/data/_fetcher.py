@@ -79,6 +79,8 @@ class _IterableFetcher(Fetcher):
         self._moments = _randomness.Moments(epoch.key("dataset", worker_id), {}, saved.moments)
         self._ended = self._exhausted = False
         self._fetched = 0
+        # Until it has run, a restored dataset may still report the position it had before.
+        self._restored = None if saved.is_stateless else saved
         _datapipes.seed(source.dataset, epoch.shared_seed)
         with self._moments.at("open"):
             self._iterator: Iterator[Any] = iter(source.dataset)
@@ -118,6 +120,7 @@ class _IterableFetcher(Fetcher):
         if self._ended or self._exhausted:
             self._exhausted = True
             return END
+        self._restored = None
         has_state = is_stateful(self._source.dataset) or is_stateful(self._iterator)
         try:
             if self._fetched or has_state:
@@ -141,9 +144,13 @@ class _IterableFetcher(Fetcher):
 
     def state(self) -> FetcherState:
         dataset = self._source.dataset
-        iterator_state = try_to_serialize(self._iterator)
+        if self._restored is not None:
+            dataset_state, iterator_state = self._restored.dataset, self._restored.iterator
+        else:
+            iterator_state = try_to_serialize(self._iterator)
+            dataset_state = None if dataset is self._iterator else try_to_serialize(dataset)
         return FetcherState(
-            None if dataset is self._iterator else try_to_serialize(dataset),
+            dataset_state,
             iterator_state,
             self._ended,
             self._exhausted,

@@ -52,6 +52,8 @@ class Indices:
         self.ended = False
         self.ahead: frozenset[int] = frozenset()
         self._iterator: Iterator[Any]
+        # Until it has run, a restored sampler may still report the position it had before.
+        self._restored = None if saved is None else saved.sampler
         if saved is None:
             with self._at("open"):
                 self._iterator = iter(self._sampler)
@@ -64,11 +66,16 @@ class Indices:
     def next(self) -> Any:
         """The next index batch that has not been delivered, or `END`."""
         while not self.ended:
+            was_restored, self._restored = self._restored is not None, None
             if self.drawn:
                 index = next(self._iterator, END)
             else:
                 with self._at("first"):
                     index = next(self._iterator, END)
+                    if index is END and was_restored:
+                        # Saved before it had run, the sampler gave the previous epoch's end.
+                        self._iterator = iter(self._sampler)
+                        index = next(self._iterator, END)
             if index is END:
                 self.ended = True
                 break
@@ -86,6 +93,8 @@ class Indices:
         return self.drawn + len(self.ahead) >= len(self._sampler)
 
     def state(self) -> SamplerState:
+        if self._restored is not None and not self._known:
+            return independent_copy(self._restored)
         states = try_to_serialize(self._sampler), try_to_serialize(self._iterator)
         if not self._known:
             states = independent_copy(states)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from tensorkeep.data._indices import END, Indices, given_generators
 from tensorkeep.data._plan import Epoch, Plan
 from tensorkeep.data._state import Position
 from tensorkeep.data._torch import torch
+from tensorkeep.metrics._library import report_since
 
 logger = logging.getLogger("tensorkeep.data")
 
@@ -76,12 +78,14 @@ class LoaderIterator(Iterator[Any]):
 
     def __next__(self) -> Any:
         # All the time that a caller waits for data is spent in this call.
+        start = time.monotonic()
         batch = END if self._finished else self._next_batch()
         if batch is END:
             self._finished = True
             if self._awaits_first_after_resume:
                 self._warn_of_empty_pass()
             raise StopIteration
+        report_since("loader.wait.ms", start)
         self._awaits_first_after_resume = False
         length = self._epoch.len_called
         if length is not None and self._num_yielded > length:
@@ -91,7 +95,7 @@ class LoaderIterator(Iterator[Any]):
                 stacklevel=2,
             )
         if self._plan.pin_memory:
-            return torch.utils.data._utils.pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+            return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch
 
     def _expect_remainder(self) -> None:

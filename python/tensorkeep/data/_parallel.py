@@ -23,6 +23,7 @@ from tensorkeep.data._process import Reply, Worker
 from tensorkeep.data._protocol import BATCH, EXHAUSTED, FATAL, GRACE_SECONDS, Begin
 from tensorkeep.data._state import FetcherState, Position, SamplerState, StateMismatchError
 from tensorkeep.data._transport import load_batch
+from tensorkeep.metrics._library import report
 
 
 class _Snapshot(NamedTuple):
@@ -281,6 +282,7 @@ class ParallelIterator(LoaderIterator):
             raise RuntimeError(death + (f", after {limit} restarts" if limit else ""))
         # Every restart of a worker goes through here.
         self._restarts += 1
+        report("loader.worker.restarts", 1)
         logger.warning("%s. Restarting it (%d of %d).", death, self._restarts, limit)
         if (snapshot := self._snapshot) is None:
             worker.restart(None)

@@ -96,7 +96,8 @@ class Worker:
 
     def state(self, version: int) -> FetcherState:
         self.advance_state(version)
-        return FetcherState(*pickle.loads(self._mirror.joined()))
+        *fields, generators = pickle.loads(self._mirror.joined())
+        return FetcherState._make((*fields, pickle.loads(generators) if generators else {}))
 
     def restart(self, begin: Begin | None) -> None:
         """Starts a new process from the state in `begin`, and gives it the old one's tasks."""

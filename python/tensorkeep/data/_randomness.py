@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import ctypes
 import hashlib
+import pickle
 import random
 import struct
 from collections.abc import Iterator, Mapping
@@ -21,8 +23,8 @@ States = dict[str, Any]
 Key = tuple[int | str, ...]
 
 
-def capture_globals() -> States:
-    states = {"python": random.getstate(), "numpy": _without_arrays(_numpy_state())}
+def capture_globals(numpy_state: Any = None) -> States:
+    states = {"python": random.getstate(), "numpy": numpy_state or _numpy_state()}
     if HAS_TORCH:
         states["torch"] = torch.default_generator.get_state().numpy().tobytes()
     return states
@@ -81,6 +83,31 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
         torch.manual_seed(base_seed + worker_id)
 
 
+class GlobalsWatch:
+    """Pickles a worker's generators after every batch. Make it just after they were seeded."""
+
+    def __init__(self) -> None:
+        self._seeded = _numpy_words(), _numpy_state()
+        self._states: States = {}
+        self._pickled = b""
+
+    def pickled(self) -> bytes:
+        # Asking NumPy takes as long as a small batch, so look whether it has been used at all.
+        words, state = self._seeded
+        states = capture_globals(state if words and words == _numpy_words() else None)
+        if states != self._states:
+            self._states, self._pickled = states, pickle.dumps(states)
+        return self._pickled
+
+
+def _numpy_words() -> bytes | None:
+    """The 624 words and the position of NumPy's global generator, if it is the usual one."""
+    generator = numpy_random.get_bit_generator()
+    if type(generator) is not numpy_random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
+
+
 class Moments:
     """The generators' states at points of an epoch that a resume has to go through again.
 
@@ -121,7 +148,7 @@ class Moments:
 
 
 def _numpy_state() -> Any:
-    return numpy_random.get_state(legacy=False)
+    return _without_arrays(numpy_random.get_state(legacy=False))
 
 
 def _without_arrays(value: Any) -> Any:

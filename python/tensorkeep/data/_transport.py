@@ -47,7 +47,7 @@ class _BatchPickler(pickle.Pickler):
         elif HAS_TORCH and type(value) is torch.storage.TypedStorage:
             # Subclasses and sparse tensors are pickled through their storages.
             untyped = value._untyped_storage
-            if untyped.device.type == "cpu":
+            if untyped.device.type == "cpu" and untyped.nbytes():
                 data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped)
                 return _storage, (data, value.dtype)
         return NotImplemented
@@ -106,9 +106,10 @@ def _replace_torch_stacking(allocate: _collate.Allocate) -> None:
         if is_plain_tensor(first) and all(
             type(t) is torch.Tensor and t.dtype is dtype and not t.requires_grad for t in batch
         ):
-            stand_in = NUMPY_DTYPES[in_numpy_dtype(first)[0].dtype]
-            if (out := allocate((len(batch), *shape), stand_in)) is not None:
-                return torch.stack(batch, out=torch.from_numpy(out).view(dtype))
+            stand_in, real = in_numpy_dtype(first)
+            if (out := allocate((len(batch), *shape), NUMPY_DTYPES[stand_in.dtype])) is not None:
+                stacked = torch.from_numpy(out)
+                return torch.stack(batch, out=stacked if real is None else stacked.view(real))
         return torch.stack(batch)
 
     def stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
@@ -121,8 +122,15 @@ def _replace_torch_stacking(allocate: _collate.Allocate) -> None:
             return torch.from_numpy(_collate.collate_arrays(batch))
         return rules.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
 
+    def stack_integers(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if set(map(type, batch)) == {int} and max(map(abs, batch)) < 2**63:
+            return torch.from_numpy(np.array(batch, np.int64))
+        return rules.collate_int_fn(batch)
+
     shared_dtypes = set(NUMPY_DTYPES.values())
     if table.get(torch.Tensor) is rules.collate_tensor_fn:
         table[torch.Tensor] = stack_tensors
     if table.get(np.ndarray) is rules.collate_numpy_array_fn:
         table[np.ndarray] = stack_arrays
+    if table.get(int) is rules.collate_int_fn:
+        table[int] = stack_integers

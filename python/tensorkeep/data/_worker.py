@@ -50,6 +50,7 @@ class _Worker:
         self._deltas = DeltaWriter()
         self._is_set_up = False
         self._fetcher: Fetcher
+        self._globals: _randomness.GlobalsWatch
         self._seeds_each_batch = False
 
     def serve(self, task: bytes) -> bool:
@@ -83,6 +84,7 @@ class _Worker:
         if HAS_TORCH:
             torch.set_num_threads(1)
         _randomness.seed_worker(base_seed, self._id)
+        self._globals = _randomness.GlobalsWatch()
         _worker_info.publish(
             _worker_info.WorkerInfo(
                 self._id, source.num_workers, base_seed + self._id, source.dataset
@@ -116,5 +118,5 @@ class _Worker:
         return BATCH, None
 
     def _delta(self) -> bytes:
-        generators = {} if self._seeds_each_batch else _randomness.capture_globals()
+        generators = None if self._seeds_each_batch else self._globals.pickled()
         return self._deltas.delta((*self._fetcher.state()[:-1], generators))
