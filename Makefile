@@ -8,7 +8,7 @@ export PYO3_PYTHON := $(VENV)/bin/python
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find rust)
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test lint format bench wheel clean
 
 # The package, editable, with its extension module.
 build: .venv/.extension
@@ -25,6 +25,8 @@ test: build .venv/.group-test
 lint: build .venv/.group-test .venv/.group-lint
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --release --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -32,11 +34,16 @@ lint: build .venv/.group-test .venv/.group-lint
 
 format: .venv/.group-lint
 	cargo fmt --all
+	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(BIN)/ruff format
 
 # Measures beside the peers, all rows or some: make bench ROWS="import cast*"
 bench: build .venv/.group-test .venv/.group-bench
 	set -f; $(BIN)/python benches/compare.py $(ROWS)
+
+# The wheel is built from the sdist, which shows that the sdist is complete.
+wheel: .venv/.group-build
+	CARGO_TARGET_DIR="$(CURDIR)/target" $(BIN)/maturin build --sdist --out dist
 
 clean:
 	rm -rf .venv target build dist python/tensorkeep/*.so

@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from harness import scratch_directory
+from harness.chart import draw
 from harness.measure import MISSED, Result, measure
 from harness.rows import ROWS, Row
 from harness.table import render
@@ -54,6 +55,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=7, help="alternating runs (default: 7)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--output", type=Path, help="also write the JSON to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     parser.add_argument("--check", action="store_true", help="fail if a 'must' is missed")
     options = parser.parse_args()
     if options.runs < 1:
@@ -71,6 +73,8 @@ def main() -> int:
     results = run(rows, options.runs)
     if options.output:
         options.output.write_text(json.dumps(results, indent=1))
+    if options.chart:
+        draw(results, options.chart)
     print(json.dumps(results, indent=1) if options.json else render(results))
     return int(options.check and any(result["verdict"] == MISSED for result in results))
 

@@ -2,13 +2,14 @@
 
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import MIB, Figure, Peer, Race, gpt2, peak_memory, row, scratch_directory
+from harness import MIB, Figure, Peer, Race, Timed, gpt2, peak_memory, row, scratch_directory
 
 import tensorkeep as tk
 
@@ -113,6 +114,37 @@ def load() -> Iterator[Race]:
         )
 
 
+@row("load-cold")
+def load_cold() -> Iterator[Race]:
+    import safetensors.numpy
+    import safetensors.torch
+    import torch
+
+    with scratch_directory() as folder:
+        state = gpt2_state()
+        torch.save(state, path := folder / "gpt2.pt")
+        safetensors.torch.save_file(state, weights := folder / "gpt2.safetensors")
+        os.sync()
+
+        def evict() -> None:
+            tk.empty_cache()
+            for name in (path, weights):
+                with name.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        yield Race(
+            "load GPT-2, cold page cache",
+            ours=lambda: tk.load(path, framework="torch"),
+            peers=[
+                Peer("torch.load", lambda: torch.load(path)),
+                Peer("safetensors", lambda: safetensors.numpy.load_file(weights)),
+            ],
+            same=same_tensors,
+            floor=lambda: read_floor(path),
+            before=evict,
+        )
+
+
 @row("load-mmap")
 def load_mapped() -> Iterator[Race]:
     import safetensors.torch
@@ -122,6 +154,12 @@ def load_mapped() -> Iterator[Race]:
             tensor.numpy().reshape(-1).view(np.uint8)[::PAGE].max()
         return state
 
+    def floor() -> Any:
+        with path.open("rb") as file:
+            mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE), np.uint8)
+        mapped[::PAGE].max()
+        return mapped
+
     path = gpt2()
     yield Race(
         "load GPT-2 with mmap, every page touched",
@@ -130,6 +168,7 @@ def load_mapped() -> Iterator[Race]:
             Peer("safetensors", lambda: touched(safetensors.torch.load_file(path)), must=1, goal=2)
         ],
         same=same_tensors,
+        floor=floor,
     )
 
 
@@ -185,10 +224,37 @@ def save_durable() -> Iterator[Race]:
     yield from save_race(True, [(1.4, 2), (1.2, 1.8)])
 
 
+@row("large")
+def ten_times_the_size() -> Iterator[Race]:
+    """Each result is dropped at once: two of 5.5 GB, and their files, would not fit in memory."""
+    import torch
+
+    def digest(state: list[dict[str, Any]]) -> list[float]:
+        return [float(tensor.view(-1)[-1]) for copy in state for tensor in copy.values()]
+
+    def timed(load: Any) -> Timed:
+        start = time.perf_counter()
+        state = load()
+        return Timed(time.perf_counter() - start, digest(state))
+
+    with scratch_directory() as folder:
+        tk.save([tk.lazy_load(gpt2()) for _ in range(10)], path := folder / "large.pt")
+        yield Race(
+            "load ten GPT-2s in one file",
+            ours=lambda: timed(lambda: tk.load(path, framework="torch")),
+            peers=[Peer("torch.load", lambda: timed(lambda: torch.load(path)))],
+            same=lambda ours, theirs: ours == theirs,
+            before=tk.empty_cache,
+        )
+
+
 @row("checkpoint-memory")
 def memory() -> Iterator[Figure]:
-    """`BENCH_COPIES=10` measures ten GPT-2s in one file."""
-    copies = int(os.environ.get("BENCH_COPIES", "1"))
+    for copies, size in ((1, "GPT-2"), (10, "ten GPT-2s")):
+        yield from peak_memories(copies, size)
+
+
+def peak_memories(copies: int, size: str) -> Iterator[Figure]:
     with scratch_directory() as folder:
         source, target = str(folder / "source.pt"), str(folder / "target.safetensors")
         tk.save([tk.lazy_load(gpt2()) for _ in range(copies)], source, durable=False)
@@ -200,7 +266,7 @@ def memory() -> Iterator[Figure]:
             ("save", f"tk.save(state, {target!r})", f"; state = tk.load({source!r})"),
         ]:
             yield Figure(
-                f"{label}, peak memory",
+                f"{label} {size}, peak memory",
                 peak_memory(code, setup=setup + before) / MIB,
                 "MiB",
                 must=256,
@@ -208,7 +274,7 @@ def memory() -> Iterator[Figure]:
         tensors = sum(tensor.nbytes for tensor in tk.open(source).tensors.values())
         extra = peak_memory(f"tk.load({source!r})", setup=setup) - tensors
         yield Figure(
-            "load, peak memory above the tensors",
+            f"load {size}, peak memory above the tensors",
             extra / MIB,
             "MiB",
             must=max(64, tensors / 20 / MIB),
