@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import TensorView
+from tensorkeep.metrics._library import is_wanted, report_transfer
 
 
 class LoadResult(NamedTuple):
@@ -211,8 +213,11 @@ def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
 
         # Autograd must learn that the values it saved are gone.
         torch.autograd.graph.increment_version(tensors)
+    start = time.monotonic()
     with naming_errors([loader]):
         _native.read_views_into(direct, loader.verify)
+    if direct and is_wanted():
+        report_transfer("load", sum(view.nbytes() for view, _, _ in direct), start)
 
 
 def _load_indirect(pairs: list[tuple[Any, _Indirect]]) -> None:

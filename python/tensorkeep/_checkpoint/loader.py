@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorkeep._checkpoint.views import remember_origin
 from tensorkeep._dtypes import numpy_dtype, torch_dtype
 from tensorkeep._errors import CheckpointError
 from tensorkeep._native import Memory, TensorView
+from tensorkeep.metrics._library import is_wanted, report_if_checksum, report_transfer
 
 FRAMEWORKS = ("numpy", "torch", "jax")
 
@@ -60,10 +62,13 @@ class Loader:
         whole_storages: bool = False,
         mmap: bool = False,
     ) -> list[Any]:
+        start = time.monotonic()
         with naming_errors([self]):
             memories, placements = _native.load_views(
                 views, cast=cast, whole_storages=whole_storages, mmap=mmap, verify=self.verify
             )
+        if is_wanted() and any(view.storage_id for view in views):
+            report_transfer("load", sum(map(len, memories)), start)
         if self.framework == "torch":
             return self._torch_tensors(views, memories, placements, cast)
         arrays = [_array(*pair, memories) for pair in zip(views, placements, strict=True)]
@@ -105,6 +110,7 @@ def naming_errors(loaders: Any) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
+        report_if_checksum(error)
         for loader in loaders:
             if error.tensor is None and error._storage is not None:
                 error.tensor = loader.name_storage(error._storage)

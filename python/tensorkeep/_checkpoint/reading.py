@@ -17,6 +17,7 @@ from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, Place, float_dtype
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._native import Access, OpenedFile
+from tensorkeep.metrics._library import report_if_checksum
 
 
 class Checkpoint:
@@ -86,6 +87,7 @@ class Checkpoint:
             yield
         except CheckpointError as error:
             error.file = error.file or self._name
+            report_if_checksum(error)
             raise
 
     def close(self) -> None:

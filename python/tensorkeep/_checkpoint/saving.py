@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from tensorkeep._checkpoint.loader import Loader, float_dtype, naming_errors
 from tensorkeep._checkpoint.reducer import Reducer
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import Draft, Progress
+from tensorkeep.metrics._library import report, report_compression, report_transfer
 
 FORMATS = ("torch", "safetensors", "tk", "dcp")
 
@@ -93,6 +95,18 @@ class Saver:
             raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
 
     def save(self, tree: Any) -> None:
+        start, before = time.monotonic(), self._progress.done
+        try:
+            self.save_unreported(tree)
+        except Exception:
+            report("save.failure", 1)
+            raise
+        report_transfer("save", nbytes := self._progress.done - before, start)
+        if self._chain and self._shard_size is None and isinstance(self._target, str | os.PathLike):
+            report_compression(nbytes, self._target)
+
+    def save_unreported(self, tree: Any) -> None:
+        """For a part of a larger piece of work, which has metrics of its own."""
         try:
             with naming_errors(self._loaders):
                 if self._items:

@@ -9,6 +9,7 @@ from tensorkeep._checkpoint.files import Source
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._errors import ChecksumError, CorruptCheckpointError
 from tensorkeep._native import Progress
+from tensorkeep.metrics._library import report_if_checksum
 
 
 class VerifyReport(NamedTuple):
@@ -69,4 +70,5 @@ def verify_opened(checkpoint: Checkpoint, progress: Progress | None = None) -> V
         first.file or checkpoint._name,
     )
     error.damaged = damaged
+    report_if_checksum(error)
     raise error

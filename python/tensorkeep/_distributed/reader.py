@@ -103,7 +103,7 @@ class Reader(InFolder, StorageReader):
         value = build_tree(opened, loader, self._trusted, leaves)
         if unknown := unbuilt_classes(value):
             raise UnsupportedFormatError(f"it names {unknown}; pass classes you trust in trusted=")
-        Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save(value)
+        Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(value)
         data.seek(0)
         return data
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 
+from tensorkeep._errors import ChecksumError
 from tensorkeep.metrics import api
 
 GROUP = "tensorkeep"
@@ -39,3 +41,18 @@ def report_since(name: str, start: float) -> None:
 def report_transfer(operation: str, nbytes: int, start: float) -> None:
     report_since(f"{operation}.duration.ms", start)
     report(f"{operation}.bytes", nbytes)
+
+
+def report_compression(nbytes: int, path: str | os.PathLike[str]) -> None:
+    """`nbytes` went through the transforms, and the file is what came out."""
+    try:
+        report("save.compression.ratio", nbytes / os.path.getsize(path))
+    except (OSError, ZeroDivisionError):
+        return
+
+
+def report_if_checksum(error: Exception) -> None:
+    """Counts an error once, however many layers it passes through."""
+    if isinstance(error, ChecksumError) and not vars(error).get("_is_counted"):
+        vars(error)["_is_counted"] = True
+        report("checksum.failures", 1)
