@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorkeep as tk
-from harness import Figure, Peer, Race, gpt2, row, scratch_directory, smollm2
+from harness import MIB, Figure, Peer, Race, gpt2, peak_memory, row, scratch_directory, smollm2
 from tensorkeep.transforms import Encrypt, FloatPack
 
 
@@ -137,3 +137,16 @@ def tk_file() -> Iterator[Race | Figure]:
             same=same,
             first_call=True,
         )
+
+
+@row("tk-file-memory")
+def tk_file_memory() -> Iterator[Figure]:
+    setup = "import tensorkeep as tk; from tensorkeep.transforms import *; key = bytes(32)"
+    with scratch_directory() as folder:
+        source, packed, back = str(gpt2()), str(folder / "m.tk"), str(folder / "m.pt")
+        for way, code in {
+            "to": f"tk.convert({source!r}, {packed!r}, transforms=[FloatPack(), Encrypt(key)])",
+            "from": f"tk.convert({packed!r}, {back!r}, key=key)",
+        }.items():
+            peak = peak_memory(code, setup=setup) / MIB
+            yield Figure(f"Convert GPT-2 {way} .tk, peak memory", peak, "MiB", must=256)

@@ -164,6 +164,13 @@ def test_an_abandoned_stream_never_looks_complete(transform):
             transform.decode(sink.data)
 
 
+def test_streams_go_one_way():
+    with pytest.raises(io.UnsupportedOperation):
+        Lz4().transform_to(Sink()).read(1)
+    with pytest.raises(io.UnsupportedOperation):
+        Lz4().transform_from(io.BytesIO()).write(b"x")
+
+
 def test_arrays_and_tensors_are_buffers():
     array = weights(600).reshape(20, 30)
     tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

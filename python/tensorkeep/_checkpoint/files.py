@@ -123,7 +123,7 @@ class FileWriter:
         _check_binary(file, "write")
         self._file = file
 
-    def __call__(self, block: bytes) -> None:
+    def __call__(self, block: bytes | memoryview) -> None:
         while block:
             written = self._file.write(block)
             if written is None and not isinstance(self._file, io.RawIOBase):

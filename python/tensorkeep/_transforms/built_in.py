@@ -29,9 +29,9 @@ Resolve = Callable[[Sequence[str]], Sequence[Any]]
 def checked_key(key: Any) -> bytes:
     if not isinstance(key, bytes | bytearray | memoryview):
         raise TypeError(f"a key is {KEY_SIZE} random bytes, not {type(key).__name__}")
-    if len(key := bytes(key)) != KEY_SIZE:
-        raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(key)}")
-    return key
+    if len(copy := bytes(key)) != KEY_SIZE:
+        raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(copy)}")
+    return copy
 
 
 class Native(StreamTransformExtension):

@@ -15,7 +15,7 @@ _TORCH_MODULE = "torch.distributed.checkpoint._extension"
 
 
 class Extension(abc.ABC):
-    """Something that changes how a checkpoint is stored, and that a descriptor names for readers."""
+    """A change to how a checkpoint is stored, which a descriptor names for readers."""
 
     __module__ = "tensorkeep.transforms"
 

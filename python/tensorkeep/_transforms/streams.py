@@ -57,7 +57,7 @@ def check_open(stream: io.IOBase) -> None:
 
 
 class Writer(io.RawIOBase):
-    """Gathers writes into batches for an encoder. Only an orderly `close` marks the data complete."""
+    """Gathers writes into batches for an encoder. Only an orderly `close` marks the end."""
 
     def __init__(self, output: Any, encoder: ChunkEncoder | ZstdEncoder, batch: int) -> None:
         self._position = 0
@@ -69,6 +69,9 @@ class Writer(io.RawIOBase):
 
     def writable(self) -> bool:
         return True
+
+    def readinto(self, _buffer: Any, /) -> int:
+        raise io.UnsupportedOperation("this stream only writes")
 
     def tell(self) -> int:
         check_open(self)
@@ -186,6 +189,9 @@ class Reader(io.RawIOBase):
             parts.append(part)
             left -= len(part)
         return b"".join(parts)
+
+    def write(self, _data: Any, /) -> int:
+        raise io.UnsupportedOperation("this stream only reads")
 
     def readall(self) -> bytes:
         return self.read()

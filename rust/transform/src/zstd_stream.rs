@@ -47,11 +47,14 @@ impl Compressor {
             threads if threads > 1 && first_len > STEP => threads as u32,
             _ => 0,
         };
+        // An interrupt waits for the running jobs, so slow levels get short ones.
+        let (job_size, overlap_log) = if level > 9 { (STEP / 4, 2) } else { (STEP, 0) };
         for parameter in [
             CParameter::CompressionLevel(level),
             CParameter::ChecksumFlag(true),
             CParameter::NbWorkers(threads),
-            CParameter::JobSize(STEP as u32),
+            CParameter::JobSize(job_size as u32),
+            CParameter::OverlapSizeLog(overlap_log),
         ] {
             context.set_parameter(parameter).map_err(refused)?;
         }
