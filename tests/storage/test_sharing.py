@@ -186,3 +186,39 @@ def test_moves_race_with_reads_writes_and_exports(attempt):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda work: (start.wait(), work()), [move, write, read, export]))
+
+
+def test_storages_sent_and_dropped_one_by_one_share_descriptors(strategy):
+    result = run(f"""
+import glob, multiprocessing, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+tk.set_sharing_strategy({strategy!r})
+ours, theirs = multiprocessing.Pipe()
+def produce():
+    while (value := theirs.recv()) is not None:
+        theirs.send(tk.IntStorage([value]).share_memory_())
+child = multiprocessing.get_context("fork").Process(target=produce, daemon=True)
+child.start()
+storages = [ours.send(i) or ours.recv() for i in range(500)]
+print([s[0] for s in storages] == list(range(500)))
+del storages
+ours.send(None)
+child.join()
+print(glob.glob(f"/dev/shm/tensorkeep*-{{child.pid}}-*"))
+""")
+    assert result.stdout == "True\n[]\n"
+
+
+def test_storages_made_in_shared_memory():
+    import torch
+
+    by_descriptor, by_name = U._new_using_fd_cpu(3), U._new_using_filename_cpu(3)
+    addresses = by_descriptor.data_ptr(), by_name.data_ptr()
+    torch.UntypedStorage._new_shared_fd_cpu(by_descriptor._get_shared_fd(), 3)[1] = 5
+    run(f"tk.UntypedStorage._new_shared_filename_cpu(*{by_name._share_filename_cpu_()})[2] = 6")
+    assert (by_descriptor.tolist(), by_name.tolist()) == ([0, 5, 0], [0, 0, 6])
+    assert (by_descriptor.data_ptr(), by_name.data_ptr()) == addresses
+    for create in (U._new_using_fd_cpu, U._new_using_filename_cpu):
+        assert (create(0).is_shared(), create(1).resizable()) == (True, False)
+        with pytest.raises(RuntimeError):
+            create(-1)

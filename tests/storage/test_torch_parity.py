@@ -50,6 +50,10 @@ U(4)._set_from_file(io.BytesIO(record(u())), None, False, 2)
 U(2)._set_from_file(io.BytesIO(record(u())), None, False, 2); U._new_shared_fd_cpu(999, 4)
 U(4)._set_from_file(io.BytesIO(record(u())[:-1]), None, False, 2); repr(m.device('cpu', 0))
 m.device('cpu:x'); m.device('cpu', -1); hash(m.device('meta')); m.set_default_dtype(m.int8)
+t()._size(); t()._nbytes(); t()._element_size(); t()._getitem(1); t()._share_memory_()._is_shared()
+t()._pickle_storage_type(); t()._to(m.int8); t()._deepcopy({}); t()._resize_(1); t()._setitem(0, 1)
+u()._get_filename(); u()._get_shared_fd(); list(reversed(u())); list(reversed(t())); 2 in t()
+bool(U()); u() == u(); t().filename; t().is_cuda; t().get_device(); t().cpu().is_hpu
 repr(t()).replace('torch.storage', 'tensorkeep').replace('torch', 'tensorkeep')
 """
 
@@ -98,10 +102,18 @@ def test_call(call, tmp_path, monkeypatch):
     assert_same(lambda: evaluate(call, tk), lambda: evaluate(call, torch))
 
 
-@pytest.mark.parametrize("name", ["UntypedStorage", "TypedStorage"])
-def test_every_public_name_exists(name):
-    public = {member for member in dir(getattr(torch, name)) if not member.startswith("_")}
-    assert public <= set(dir(getattr(tk, name)))
+# They serve torch's own fake tensors, allocator and Python wrappers.
+LEFT_OUT = {
+    *("_checkpoint_offset", "_fake_device", "_fix_weakref", "_resize_with_addr_"),
+    *("_swap_data_ptr_", "_dtype", "_from_buffer", "_get_legacy_storage_class"),
+    *("_maybe_wrap_index", "_new_wrapped_storage", "__annotations__", "__weakref__"),
+    *("_share_cuda_", "_new_shared_cuda", "_release_ipc_counter", "_release_ipc_counter_cuda"),
+}
+
+
+@pytest.mark.parametrize("name", ["UntypedStorage", "TypedStorage", "FloatStorage"])
+def test_every_name_exists(name):
+    assert set(dir(getattr(torch, name))) - set(dir(getattr(tk, name))) <= LEFT_OUT
 
 
 def test_legacy_classes():

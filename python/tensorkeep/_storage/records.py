@@ -6,6 +6,8 @@ import io
 import os
 from typing import Any
 
+from tensorkeep._native import UntypedStorage
+
 _STEP = 16 << 20
 
 
@@ -39,26 +41,43 @@ def write(storage: Any, file: Any, is_real_file: bool, save_size: bool, element_
 
 
 def read(storage: Any, file: Any, offset: int | None, is_real_file: bool, element_size: int) -> Any:
-    _check(element_size)
-    stream, data = _open(file, is_real_file, "r"), memoryview(storage.untyped())
-    if data.readonly:
-        raise BufferError("the storage is read-only")
-    if offset is None:
-        _read_record(stream, data, element_size)
-    elif not is_real_file:
+    untyped = storage.untyped()
+    if offset is not None and not is_real_file:
         raise RuntimeError("an offset needs a real file")
-    else:
+    stream = _reader(file, is_real_file, offset)
+    nbytes = _read_size(stream, element_size)
+    if nbytes != len(untyped):
+        raise RuntimeError(f"the record holds {nbytes} bytes, but the storage {len(untyped)}")
+    _read_into(stream, untyped)
+    return untyped
+
+
+def read_new(file: Any, element_size: int) -> UntypedStorage:
+    stream = _reader(file, True, None)
+    storage = UntypedStorage(_read_size(stream, element_size))
+    _read_into(stream, storage)
+    return storage
+
+
+def _reader(file: Any, is_real_file: bool, offset: int | None) -> Any:
+    """A file object reads for itself, so that its buffer and its position stay right."""
+    stream = _open(file, is_real_file and not hasattr(file, "readinto"), "r")
+    if offset is not None:
         stream.seek(offset, os.SEEK_SET)
-        _read_record(stream, data, element_size)
-    return storage.untyped()
+    return stream
 
 
-def _read_record(stream: Any, data: memoryview, element_size: int) -> None:
+def _read_size(stream: Any, element_size: int) -> int:
+    _check(element_size)
     count = bytearray(8)
     _read_exactly(stream, memoryview(count))
-    nbytes = int.from_bytes(count, "little") * element_size
-    if nbytes != len(data):
-        raise RuntimeError(f"the record holds {nbytes} bytes, but the storage {len(data)}")
+    return int.from_bytes(count, "little") * element_size
+
+
+def _read_into(stream: Any, storage: UntypedStorage) -> None:
+    data = memoryview(storage)
+    if data.readonly:
+        raise BufferError("the storage is read-only")
     _read_exactly(stream, data)
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import multiprocessing
+import multiprocessing.util
 import os
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from tensorkeep._native import UntypedStorage, _Segment
+from tensorkeep._native import UntypedStorage, _Segment, empty_cache
 from tensorkeep._storage import courier, pickling
 
 _Key = tuple[int, int, int]
@@ -67,5 +68,12 @@ def _receive_name(name: str) -> _Segment:
     return segment
 
 
+def _release_at_exit(_: object = None) -> None:
+    """Unlike `atexit`, this also runs in workers. It removes the names that only the pool holds."""
+    multiprocessing.util.Finalize(None, empty_cache, exitpriority=-100)
+
+
+_release_at_exit()
+multiprocessing.util.register_after_fork(_release_at_exit, _release_at_exit)
 register(UntypedStorage)
 ForkingPickler.register(_Segment, _reduce_segment)

@@ -100,6 +100,7 @@ impl Memory {
 /// Returns to the system the freed buffers that are kept for reuse.
 #[pyfunction]
 fn empty_cache(py: Python<'_>) {
+    tensorkeep_buffer::shared::release_pool();
     py.detach(tensorkeep_buffer::release_cached);
 }
 

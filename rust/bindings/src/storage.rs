@@ -3,11 +3,16 @@
 mod block;
 mod casts;
 mod common;
+mod devices;
+mod elements;
 mod error;
 mod exchange;
 mod files;
+mod internals;
 mod scalar;
+mod segments;
 mod sharing;
+mod strategy;
 mod typed;
 mod untyped;
 
@@ -52,5 +57,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<typed::TypedStorage>()?;
     module.add_function(wrap_pyfunction!(exchange::as_storage, module)?)?;
     module.add_function(wrap_pyfunction!(exchange::_adopt, module)?)?;
-    sharing::register(module)
+    module.add_class::<segments::SharedSegment>()?;
+    strategy::register(module)
 }

@@ -12,7 +12,7 @@ use tensorkeep_buffer::{Buffer, MapMode};
 
 use super::block::{Contents, Origin};
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error, sharing};
+use super::{Storage, call_python, error, segments};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -63,7 +63,7 @@ impl UntypedStorage {
             let region = Arc::new(Region::whole(
                 py.detach(|| map_shared(&path, len)).map_err(failed)?,
             ));
-            sharing::adopt(py, &region)?;
+            segments::adopt(py, &region)?;
             region.publish();
             let filename = Some(Arc::new(
                 path.as_os_str().into_pyobject(py)?.into_any().unbind(),

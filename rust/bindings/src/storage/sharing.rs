@@ -1,95 +1,26 @@
 //! Moving storages to shared memory, and the handles by which other processes reach them.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Instant;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorkeep_buffer::shared::{self, Access, Draft, Region, Segment, SegmentId};
+use tensorkeep_buffer::shared::{Access, Draft, Region, Segment};
 use tensorkeep_kernels::{DType, Interrupted, pool};
 
 use super::block::{Contents, Origin, bulk};
+use super::segments::{SharedSegment, adopt, sweep};
+use super::strategy::default_access;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error, scalar};
+use super::{Storage, error, scalar};
 use crate::device::Place;
 
 type Object<'py> = Bound<'py, PyAny>;
 
 /// Stands where torch's handles name its manager process.
 const MANAGER: &[u8] = b"tensorkeep";
-
-static BY_NAME: AtomicBool = AtomicBool::new(false);
-
-/// The segments mapped here, so that each is mapped once.
-struct Registry {
-    segments: BTreeMap<SegmentId, Weak<Segment>>,
-    prune_at: usize,
-    next_sweep: Option<Instant>,
-}
-
-/// Locked only with the GIL and never while Python code runs, so a fork finds it unlocked.
-fn registry(_: Python<'_>) -> MutexGuard<'static, Registry> {
-    static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-        segments: BTreeMap::new(),
-        prune_at: 0,
-        next_sweep: None,
-    });
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn remember(py: Python<'_>, segment: &Arc<Segment>) {
-    let mut registry = registry(py);
-    if registry.segments.len() >= registry.prune_at {
-        registry
-            .segments
-            .retain(|_, segment| segment.strong_count() > 0);
-        registry.prune_at = 2 * registry.segments.len() + 64;
-    }
-    registry
-        .segments
-        .insert(segment.id(), Arc::downgrade(segment));
-}
-
-fn mapped(py: Python<'_>, id: SegmentId) -> Option<Arc<Segment>> {
-    registry(py).segments.get(&id)?.upgrade()
-}
-
-fn deduplicated(py: Python<'_>, segment: Segment) -> Arc<Segment> {
-    let known =
-        mapped(py, segment.id()).filter(|known| known.name().is_some() || segment.name().is_none());
-    let segment = known.unwrap_or_else(|| Arc::new(segment));
-    remember(py, &segment);
-    segment
-}
-
-/// Readies the process for a shared storage: `multiprocessing` learns how to send it.
-pub fn adopt(py: Python<'_>, region: &Region) -> PyResult<()> {
-    remember(py, region.segment());
-    py.import("tensorkeep._storage.sharing").map(drop)
-}
-
-/// Removes what dead processes left behind, spending at most a twentieth of the time on it.
-fn sweep(py: Python<'_>) {
-    let start = Instant::now();
-    if registry(py).next_sweep.is_none_or(|due| start >= due) {
-        shared::remove_abandoned();
-        registry(py).next_sweep = Some(start + 20 * start.elapsed());
-    }
-}
-
-fn default_access() -> Access {
-    if BY_NAME.load(Relaxed) {
-        Access::Name
-    } else {
-        Access::Descriptor
-    }
-}
 
 struct Failure(io::Error);
 
@@ -341,6 +272,14 @@ impl UntypedStorage {
         SharedSegment::attach(py, name)?.storage(py, offset, len)
     }
 
+    fn _get_shared_fd(slf: &Bound<'_, Self>) -> PyResult<RawFd> {
+        let this = slf.as_super().get();
+        if this.segment().is_none() {
+            return Err(error::runtime("the storage is not in shared memory"));
+        }
+        Ok(this._share_fd_cpu_(slf.py())?.0)
+    }
+
     /// The segment and the offset in it, for a storage about to be sent; `None` unless shared.
     fn _publish(slf: &Bound<'_, Self>) -> PyResult<Option<(SharedSegment, usize)>> {
         let contents = slf.as_super().get().block.export(slf.py())?;
@@ -352,110 +291,4 @@ impl UntypedStorage {
             )
         }))
     }
-}
-
-/// Keeps a segment mapped while its handle travels.
-#[pyclass(frozen, weakref, name = "_Segment", module = "tensorkeep._native")]
-struct SharedSegment(Arc<Segment>);
-
-#[pymethods]
-impl SharedSegment {
-    /// The segment with this key, if it is mapped here.
-    #[staticmethod]
-    fn find(py: Python<'_>, key: SegmentId) -> Option<Self> {
-        mapped(py, key).map(Self)
-    }
-
-    #[staticmethod]
-    fn from_fd(py: Python<'_>, fd: RawFd, len: usize) -> PyResult<Self> {
-        let failed = |cause| error::system(py, format_args!("map descriptor {fd}"), cause);
-        // SAFETY: duplicating a number that is not an open descriptor only fails.
-        let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
-        if copy < 0 {
-            return Err(failed(io::Error::last_os_error()));
-        }
-        // SAFETY: the duplicate is open and ours alone.
-        let segment =
-            Segment::from_fd(unsafe { OwnedFd::from_raw_fd(copy) }, len).map_err(failed)?;
-        Ok(Self(deduplicated(py, segment)))
-    }
-
-    #[staticmethod]
-    fn attach(py: Python<'_>, name: &str) -> PyResult<Self> {
-        let segment = Segment::attach(name)
-            .map_err(|cause| error::system(py, format_args!("attach to '{name}'"), cause))?;
-        Ok(Self(deduplicated(py, segment)))
-    }
-
-    #[getter]
-    fn key(&self) -> SegmentId {
-        self.0.id()
-    }
-
-    #[getter]
-    fn name(&self) -> Option<&str> {
-        self.0.name()
-    }
-
-    fn fileno(&self) -> RawFd {
-        self.0.fd().as_raw_fd()
-    }
-
-    fn begin_transit(&self, py: Python<'_>) -> PyResult<()> {
-        Ok(self.0.begin_transit(
-            &call_python(py, "sharing", "possible_receivers", ())?.extract::<Vec<u32>>()?,
-        )?)
-    }
-
-    fn end_transit(&self) -> PyResult<()> {
-        Ok(self.0.end_transit()?)
-    }
-
-    fn storage<'py>(
-        &self,
-        py: Python<'py>,
-        offset: usize,
-        len: usize,
-    ) -> PyResult<Bound<'py, UntypedStorage>> {
-        let region = Region::received(Arc::clone(&self.0), offset..offset.saturating_add(len));
-        let region = region.ok_or_else(|| {
-            error::runtime(format!("the segment has no {len} bytes at offset {offset}"))
-        })?;
-        adopt(py, &region)?;
-        UntypedStorage::create(py, Contents::shared(region))
-    }
-}
-
-/// Chooses how storages shared from now on are reached: "file_descriptor" or "file_system".
-#[pyfunction]
-fn set_sharing_strategy(new_strategy: &str) -> PyResult<()> {
-    if !get_all_sharing_strategies().contains(new_strategy) {
-        return Err(PyValueError::new_err(format!(
-            "the strategy must be 'file_descriptor' or 'file_system', not '{new_strategy}'"
-        )));
-    }
-    BY_NAME.store(new_strategy == "file_system", Relaxed);
-    shared::remove_abandoned();
-    Ok(())
-}
-
-#[pyfunction]
-fn get_sharing_strategy() -> &'static str {
-    if default_access() == Access::Name {
-        "file_system"
-    } else {
-        "file_descriptor"
-    }
-}
-
-#[pyfunction]
-fn get_all_sharing_strategies() -> std::collections::BTreeSet<&'static str> {
-    ["file_descriptor", "file_system"].into()
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<SharedSegment>()?;
-    module.add_function(wrap_pyfunction!(set_sharing_strategy, module)?)?;
-    module.add_function(wrap_pyfunction!(get_sharing_strategy, module)?)?;
-    module.add_function(wrap_pyfunction!(get_all_sharing_strategies, module)?)
 }

@@ -9,7 +9,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use tensorkeep_kernels::DType;
 
 use super::block::Contents;
-use super::common::run;
+use super::elements::run;
 use super::scalar::{self, Use};
 use super::untyped::{UntypedStorage, copy_buffer};
 use super::{Storage, error};

@@ -9,7 +9,7 @@ use pyo3::types::{PyDict, PyInt, PySlice, PyTuple, PyType};
 use tensorkeep_kernels::{DType, parallel};
 
 use super::block::{Block, Contents, Origin};
-use super::common::run;
+use super::elements::run;
 use super::{Storage, call_python, error, scalar};
 use crate::device::Place;
 use crate::dtype;

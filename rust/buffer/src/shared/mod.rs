@@ -11,6 +11,6 @@ mod reserve;
 mod segment;
 
 pub use named::remove_abandoned;
-pub use region::Region;
+pub use region::{Region, release_pool};
 pub use reserve::{Draft, Part};
 pub use segment::{Access, Segment, SegmentId};

@@ -16,10 +16,24 @@ use crate::{ALIGNMENT, Buffer};
 const CLASSES: [(usize, usize); 2] = [(64 << 10, 4 << 20), (Region::LARGEST_POOLED, 64 << 20)];
 
 /// The segment being filled, and how much of it is handed out.
-type Cursor = (Weak<Segment>, usize);
+#[derive(Default)]
+struct Cursor {
+    segment: Weak<Segment>,
+    used: usize,
+    /// Set once a slot is sent. A process that sends and drops storages one by one would otherwise
+    /// start a segment for each, and cost the receiver as many descriptors.
+    kept: Option<Arc<Segment>>,
+}
 
 /// By access and class.
 static POOL: PerProcess<[[Cursor; CLASSES.len()]; 2]> = PerProcess::new();
+
+/// Lets go of the segments that are kept only to be filled further.
+pub fn release_pool() {
+    for cursor in POOL.lock().as_flattened_mut() {
+        cursor.kept = None;
+    }
+}
 
 /// A range of a segment.
 pub struct Region {
@@ -40,17 +54,21 @@ impl Region {
         };
         let (capacity, padded) = (CLASSES[class].1, len.max(1).next_multiple_of(ALIGNMENT));
         let mut pool = POOL.lock();
-        let (current, used) = &mut pool[access as usize][class];
-        let segment = match current.upgrade().filter(|_| *used + padded <= capacity) {
+        let cursor = &mut pool[access as usize][class];
+        let fits = cursor.used + padded <= capacity;
+        let segment = match cursor.segment.upgrade().filter(|_| fits) {
             Some(segment) => segment,
             None => {
                 let segment = Arc::new(Segment::unreserved(capacity, access)?);
-                (*current, *used) = (Arc::downgrade(&segment), 0);
+                *cursor = Cursor {
+                    segment: Arc::downgrade(&segment),
+                    ..Cursor::default()
+                };
                 segment
             }
         };
-        let range = *used..*used + len;
-        *used += padded;
+        let range = cursor.used..cursor.used + len;
+        cursor.used += padded;
         drop(pool);
         reserve::allocate(segment.file(), range.clone())?;
         Ok(Self::unpublished(segment, range, true))
@@ -95,7 +113,13 @@ impl Region {
 
     /// Records that another process may get hold of the region.
     pub fn publish(&self) {
-        self.published.store(true, SeqCst);
+        if !self.published.swap(true, SeqCst) && self.pooled {
+            for cursor in POOL.lock().as_flattened_mut() {
+                if cursor.segment.as_ptr() == Arc::as_ptr(&self.segment) {
+                    cursor.kept = Some(Arc::clone(&self.segment));
+                }
+            }
+        }
     }
 
     /// Whether no other process can hold it: it was not published, and there was no fork since.
