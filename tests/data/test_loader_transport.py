@@ -110,6 +110,14 @@ def test_what_cannot_be_collated_is_an_error(framework):
             next(iterator)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_batches_without_workers_are_torchs(dtype):
+    samples = list(torch.rand(2, 1 << 20).to(dtype))
+    (batch,) = StatefulDataLoader(samples, 2)
+    assert_same(batch, default_collate(samples))
+    assert batch.data_ptr() % 64 == 0
+
+
 def test_a_rule_added_to_torch_applies_in_workers(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, torch.Tensor, lambda batch, collate_fn_map: len(batch))

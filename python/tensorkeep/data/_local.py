@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tensorkeep.data import _datapipes
@@ -11,6 +12,7 @@ from tensorkeep.data._indices import END, Indices, innermost
 from tensorkeep.data._iterator import LoaderIterator
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan
+from tensorkeep.data._stacking import without_workers
 from tensorkeep.data._state import Position
 from tensorkeep.data.sampler import RandomSampler
 
@@ -18,7 +20,7 @@ from tensorkeep.data.sampler import RandomSampler
 class LocalIterator(LoaderIterator):
     def __init__(self, plan: Plan, epoch: Epoch, indices: Indices, saved: Position | None) -> None:
         super().__init__(plan, epoch, indices)
-        source = plan.source
+        source = replace(plan.source, collate_fn=without_workers(plan.source.collate_fn))
         _datapipes.shard(source.dataset, source.world_size, source.rank)
         self._fetcher = open_fetcher(source, epoch, 0, saved.fetchers[0] if saved else None)
         if saved is None:

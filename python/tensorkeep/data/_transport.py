@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorkeep._native import Outbox
-from tensorkeep.data import _collate
-from tensorkeep.data._pickling import NUMPY_DTYPES, in_numpy_dtype, is_plain_tensor
+from tensorkeep.data import _collate, _stacking
+from tensorkeep.data._pickling import in_numpy_dtype, is_plain_tensor
 from tensorkeep.data._torch import HAS_TORCH, torch
 
 # Pickled out of band, so unpickling puts the next part in its place.
@@ -90,47 +90,4 @@ def collate_into(outbox: Outbox) -> None:
 
     _collate.allocate = allocate
     if HAS_TORCH:
-        _replace_torch_stacking(allocate)
-
-
-def _replace_torch_stacking(allocate: _collate.Allocate) -> None:
-    """In a worker torch's rule makes a new shared file for each tensor."""
-    rules = torch.utils.data._utils.collate
-    table = rules.default_collate_fn_map
-
-    def stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        first = batch[0]
-        if first.is_nested or first.layout is not torch.strided:
-            return rules.collate_tensor_fn(batch)
-        dtype, shape = first.dtype, first.shape
-        if is_plain_tensor(first) and all(
-            type(t) is torch.Tensor and t.dtype is dtype and not t.requires_grad for t in batch
-        ):
-            stand_in, real = in_numpy_dtype(first)
-            if (out := allocate((len(batch), *shape), NUMPY_DTYPES[stand_in.dtype])) is not None:
-                stacked = torch.from_numpy(out)
-                return torch.stack(batch, out=stacked if real is None else stacked.view(real))
-        return torch.stack(batch)
-
-    def stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        dtype = batch[0].dtype
-        if (
-            dtype in shared_dtypes
-            and collate_fn_map.get(torch.Tensor) is stack_tensors
-            and all(type(array) is np.ndarray and array.dtype == dtype for array in batch)
-        ):
-            return torch.from_numpy(_collate.collate_arrays(batch))
-        return rules.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
-
-    def stack_integers(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        if set(map(type, batch)) == {int} and max(map(abs, batch)) < 2**63:
-            return torch.from_numpy(np.array(batch, np.int64))
-        return rules.collate_int_fn(batch)
-
-    shared_dtypes = set(NUMPY_DTYPES.values())
-    if table.get(torch.Tensor) is rules.collate_tensor_fn:
-        table[torch.Tensor] = stack_tensors
-    if table.get(np.ndarray) is rules.collate_numpy_array_fn:
-        table[np.ndarray] = stack_arrays
-    if table.get(int) is rules.collate_int_fn:
-        table[int] = stack_integers
+        _stacking.replace_rules(allocate)
