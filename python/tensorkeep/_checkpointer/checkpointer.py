@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 import os
+import sys
 import threading
 import time
 import warnings
@@ -19,7 +20,8 @@ from tensorkeep._checkpoint.builder import index_trusted
 from tensorkeep._checkpoint.loader import naming_errors
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.saving import Saver
-from tensorkeep._checkpointer import capture, reading
+from tensorkeep._checkpointer import capture, reading, step_folders
+from tensorkeep._checkpointer.encoding import reconcile
 from tensorkeep._checkpointer.folder import Folder, StepFile
 from tensorkeep._checkpointer.generators import restore_globals
 from tensorkeep._checkpointer.restore import Restoration
@@ -30,12 +32,13 @@ from tensorkeep._errors import (
     CheckpointError,
     CorruptCheckpointError,
     MismatchError,
-    UnsupportedFormatError,
 )
 from tensorkeep.metrics._library import report_since
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+    from tensorkeep._distributed.job import Job
 
 
 class Checkpointer:
@@ -44,9 +47,12 @@ class Checkpointer:
     keep: how many of the latest steps stay. None keeps all.
     keep_every: steps that are multiples of it stay too.
     keep_best, best: so do this many steps with the lowest ("min") or highest ("max") `score`.
-    transforms: writes `.tk` files through them. `key`, `registry` and `trusted` are for reading.
+    transforms, key: write `.tk` files through them, encrypted with the key.
+    registry, trusted: as for `tensorkeep.open`.
     handle_sigterm: SIGTERM sets `stop_requested` instead of ending the process.
     read_only: for reading beside a run that is writing.
+    distributed: under a process group, all ranks make the same calls and a step is a folder.
+        False makes this Checkpointer one rank's own.
     """
 
     __module__ = "tensorkeep"
@@ -65,15 +71,18 @@ class Checkpointer:
         trusted: Iterable[type] = (),
         handle_sigterm: bool = False,
         read_only: bool = False,
+        distributed: bool = True,
     ) -> None:
         self._folder = Folder(directory)
-        self._transforms = tuple(transforms)
+        self._transforms, self._access = reconcile(transforms, key, registry)
         self._suffix = ".tk" if self._transforms else ".pt"
-        self._access = {"key": key, "registry": registry}
         self._trusted = tuple(index_trusted(trusted).values())
         read_metadata = functools.partial(_metadata, **self._access)
         self._retention = Retention(keep, keep_every, keep_best, best, read_metadata)
         self._read_only = read_only
+        self._distributed = distributed
+        # It holds the job once one has begun, and is shared with the finalizer.
+        self._jobs: list[Job] = []
         self._arena: _native.SnapshotArena | None = _native.SnapshotArena()
         self._writer = Writer()
         self._turn = threading.RLock()
@@ -81,13 +90,29 @@ class Checkpointer:
         self._termination = TerminationFlag() if handle_sigterm else None
         # This also runs when the interpreter exits, and then prints an unseen failure.
         self._finish = weakref.finalize(
-            self, _finish, self._writer, self._folder, self._termination
+            self, _finish, self._writer, self._folder, self._termination, self._jobs
         )
 
     @property
     def stop_requested(self) -> bool:
-        """Whether SIGTERM has arrived. Needs `handle_sigterm=True`."""
-        return self._termination is not None and self._termination.is_set
+        """Whether SIGTERM has arrived, at any rank of a job. Needs `handle_sigterm=True`."""
+        if self._termination is None:
+            return False
+        job = self._job()
+        return job.ranks.any(self._termination.is_set) if job else self._termination.is_set
+
+    def _job(self) -> Job | None:
+        """None outside a process group."""
+        group = sys.modules.get("torch.distributed") if self._distributed else None
+        may_begin = group and not self._jobs and self._arena is not None
+        if group and may_begin and group.is_available() and group.is_initialized():
+            self._jobs.append(self._new_job(alone=False))
+        return self._jobs[0] if self._jobs else None
+
+    def _new_job(self, *, alone: bool) -> Job:
+        from tensorkeep._distributed.job import Job
+
+        return Job(self._folder, self._retention, alone=alone)
 
     def save(
         self, step: int, state: Mapping[Any, Any], *, score: SupportsFloat | None = None
@@ -110,6 +135,10 @@ class Checkpointer:
             self._writer.wait()
             start = time.monotonic()
             self._warn_of_later_steps(step)
+            if job := self._job():
+                future = job.save(step, state, metadata, self._transforms, self._writer)
+                report_since("save.stall.ms", called)
+                return future
             reducer = capture.TypeRecorder()
             saver = Saver(path, transforms=self._transforms, metadata=metadata, reducer=reducer)
             with naming_errors(reducer.loaders):
@@ -128,7 +157,7 @@ class Checkpointer:
             raise ValueError("the Checkpointer is read-only")
         if self._writer.is_inherited:
             raise RuntimeError("a Checkpointer saves only in the process that created it")
-        self._folder.claim()
+        (self._job() or self._folder).claim()
         return self._arena
 
     def _warn_of_later_steps(self, step: int) -> None:
@@ -159,7 +188,12 @@ class Checkpointer:
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
         with self._turn:
             self._writer.wait()
-            found = self._read_newest(None if step is None else _checked_step(step))
+            step = None if step is None else _checked_step(step)
+            if self._job() or any(os.path.isdir(file.path) for file in self._folder.files()):
+                job = self._job() or self._new_job(alone=True)
+                options = {"trusted": self._trusted, **self._access}
+                return job.restore(state, step, strict, generators, options)
+            found = self._read_newest(step)
         if found is None:
             return None
         file, saved, generator_states = found
@@ -187,7 +221,7 @@ class Checkpointer:
             except (CheckpointError, OSError) as error:
                 if isinstance(error, FileNotFoundError) and not os.path.lexists(file.path):
                     continue
-                if step is not None or not _is_damage(error):
+                if step is not None or not reading.is_damage(error):
                     raise
                 failures[file] = error.with_traceback(None)
                 continue
@@ -220,7 +254,8 @@ class Checkpointer:
         """Where the step's file is, or would be."""
         step = _checked_step(step)
         existing = [file.path for file in self._folder.files() if file.step == step]
-        return existing[-1] if existing else self._folder.path_for(step, self._suffix)
+        suffix = "" if self._jobs else self._suffix
+        return existing[-1] if existing else self._folder.path_for(step, suffix)
 
     def close(self) -> None:
         """Waits as `wait` does, and gives up the folder, the arena and SIGTERM."""
@@ -242,29 +277,25 @@ class Checkpointer:
         return f"<Checkpointer {self._folder.path!r}>"
 
 
-def _finish(writer: Writer, folder: Folder, termination: TerminationFlag | None) -> None:
+def _finish(
+    writer: Writer, folder: Folder, termination: TerminationFlag | None, jobs: list[Job]
+) -> None:
     try:
         writer.wait()
     finally:
         folder.release()
+        if jobs and not writer.is_inherited:
+            jobs[0].close()
         if termination is not None:
             termination.uninstall()
 
 
 def _metadata(path: str, **access: Any) -> dict[str, str]:
     with Checkpoint(path, **access) as checkpoint:
-        return checkpoint.metadata
+        return step_folders.metadata_of(checkpoint) if os.path.isdir(path) else checkpoint.metadata
 
 
 def _checked_step(step: int) -> int:
     if operator.index(step) < 0:
         raise ValueError(f"a step cannot be negative, and {step} is")
     return operator.index(step)
-
-
-def _is_damage(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.EIO
-    if isinstance(error, reading.NewerVersionError):
-        return False
-    return isinstance(error, CorruptCheckpointError | UnsupportedFormatError)

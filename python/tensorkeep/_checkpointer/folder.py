@@ -13,9 +13,10 @@ import weakref
 from typing import NamedTuple
 
 from tensorkeep import _native
+from tensorkeep._checkpointer import step_folders
 from tensorkeep._errors import CheckpointError
 
-_STEP_NAME = re.compile(r"step-([0-9]+)(\.pt|\.tk)")
+_STEP_NAME = re.compile(r"step-([0-9]+)(\.pt|\.tk|)")
 _LOCK_NAME = ".tensorkeep.lock"
 
 _held_locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
@@ -84,6 +85,7 @@ class Folder:
                 ) from None
             warnings.warn(f"{self.path} has no locks to keep a second writer out", stacklevel=4)
         self._lock = lock
+        step_folders.sweep(self.path)
         for leftover in _native.sweep_folder(self.path):
             warnings.warn(f"a stale temporary file stays: {leftover}", stacklevel=4)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import types
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.reading import Checkpoint, build_tree
 from tensorkeep._checkpointer.capture import OWN_ENTRY, VERSION, VERSION_KEY
-from tensorkeep._errors import CheckpointError, UnsupportedFormatError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
@@ -24,7 +25,15 @@ class NewerVersionError(UnsupportedFormatError):
     """Unlike damage, this is no reason to go back to an older step."""
 
 
-def read(path: str, **options: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
+def is_damage(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.EIO
+    if isinstance(error, NewerVersionError):
+        return False
+    return isinstance(error, CorruptCheckpointError | UnsupportedFormatError)
+
+
+def read(path: str | bytes, **options: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
     """The user's entries, and the states of the global generators."""
     with Checkpoint(path, verify=True, **options) as checkpoint, checkpoint._blaming():
         version = checkpoint.metadata.get(VERSION_KEY)

@@ -113,7 +113,9 @@ class Restoration:
         # A module with hooks, or with its own way of loading, may rename and resize as it likes.
         parts = list(module.modules())
         if type(module).load_state_dict is nn.Module.load_state_dict and not any(
-            part._load_state_dict_pre_hooks for part in parts
+            not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully")
+            for part in parts
+            for hook in part._load_state_dict_pre_hooks.values()
         ):
             for key in sorted(own.keys() ^ saved.keys()):
                 self._faults.append(

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorkeep import _native
+from tensorkeep._checkpointer import step_folders
 from tensorkeep._checkpointer.folder import Folder
 from tensorkeep._checkpointer.retention import Retention
-from tensorkeep.metrics._library import report, report_transfer
+from tensorkeep.metrics._library import report, report_compression, report_transfer
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -30,12 +31,17 @@ class Pending(NamedTuple):
         progress = _native.Progress()
         try:
             obsolete = retention.obsolete(folder.files(), self.step, self.score)
-            leftovers = _native.commit_draft(self.draft, self.path, obsolete, progress)
+            folders = set(filter(os.path.isdir, obsolete))
+            files = [path for path in obsolete if path not in folders]
+            leftovers = _native.commit_draft(self.draft, self.path, files, progress)
+            leftovers += step_folders.remove(folders)
         except Exception as error:
             error.add_note(f"The checkpoint of step {self.step} was not saved.")
             report("save.failure", 1)
             raise
         report_transfer("save", progress.done, self.start)
+        if self.path.endswith(".tk"):
+            report_compression(progress.done, self.path)
         for leftover in leftovers:
             import logging
 
@@ -73,7 +79,7 @@ class Writer:
                 future.set_result(path)
 
         try:
-            # The interpreter waits for a thread that is no daemon, in a `multiprocessing` child too.
+            # Exit waits for a thread that is no daemon, in a `multiprocessing` child too.
             threading.Thread(target=run, name="tensorkeep-checkpoint", daemon=False).start()
         except RuntimeError:
             run()

@@ -1,0 +1,63 @@
+"""What the objects in a job's live state mean for saving and restoring it across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from tensorkeep._checkpointer import generators
+from tensorkeep._checkpointer.capture import as_stateful, members
+
+
+def objects_in(value: Any, on_path: frozenset[int] = frozenset()) -> Iterator[Any]:
+    """The value, and all that built-in containers hold within it."""
+    if id(value) not in on_path:
+        yield value
+        for member in members(value).values():
+            yield from objects_in(member, on_path | {id(value)})
+
+
+def is_bound_to_rank(value: Any) -> bool:
+    """Such state belongs to one world size, even if it is equal on all ranks."""
+    return any(
+        isinstance(part, DataLoader | Sampler | IterableDataset)
+        or generators.accessor_of(part) is not None
+        for part in objects_in(value)
+    )
+
+
+def is_trained(value: Any) -> bool:
+    return any(
+        isinstance(part, torch.nn.Module | torch.optim.Optimizer | DTensor)
+        for part in objects_in(value)
+    )
+
+
+def buffer_addresses(value: Any) -> set[int]:
+    modules = (part for part in objects_in(value) if isinstance(part, torch.nn.Module))
+    buffers = (buffer for module in modules for buffer in module.buffers())
+    return {buffer.data_ptr() for buffer in buffers if type(buffer) is torch.Tensor}
+
+
+def templates_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: template_of(value) for key, value in state.items()}
+
+
+def template_of(value: Any, on_path: frozenset[int] = frozenset()) -> Any:
+    """The live tensors, at the keys where a checkpoint has theirs.
+
+    A fresh optimizer has no state, so each parameter stands for all of its own.
+    """
+    if isinstance(value, torch.optim.Optimizer):
+        parameters = [parameter for group in value.param_groups for parameter in group["params"]]
+        return {"state": dict(enumerate(parameters))}
+    if (stateful := as_stateful(value)) is not None:
+        # Asking a loader for its state would start it.
+        return None if is_bound_to_rank(value) else stateful.state_dict()
+    if id(value) in on_path or not (inside := members(value)):
+        return value
+    return {key: template_of(member, on_path | {id(value)}) for key, member in inside.items()}

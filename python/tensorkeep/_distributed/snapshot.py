@@ -1,0 +1,219 @@
+"""Copies one rank's state into the pieces that a step's folder is made of."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import io
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tensorkeep._checkpoint import views
+from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpointer import capture, step_folders
+from tensorkeep._checkpointer.capture import OWN_ENTRY
+from tensorkeep._checkpointer.step_folders import KeyPath, dotted
+from tensorkeep._distributed import live
+from tensorkeep._errors import UnsavableValueError
+
+_SCALARS = (str, int, float, bool, type(None))
+
+
+class Piece(NamedTuple):
+    """A plain value, or this rank's part of a tensor of `shape`.
+
+    `offsets` is None if the rank has no part. With `is_unique`, no other rank has this part.
+    """
+
+    path: KeyPath
+    data: Any
+    shape: torch.Size | None = None
+    offsets: torch.Size | None = None
+    is_unique: bool = False
+    is_buffer: bool = False
+
+    def digest(self) -> bytes:
+        if self.shape is None:
+            return hashlib.sha256(repr(self.data).encode()).digest()
+        if self.is_unique or self.offsets is None or not self.data.numel():
+            return b""
+        return hashlib.sha256(self.data.view(-1).view(torch.uint8).numpy()).digest()
+
+
+class Snapshot:
+    """`spare` holds the pieces of the save before, whose memory is used again."""
+
+    def __init__(self, state: Mapping[Any, Any], spare: dict[str, Piece]) -> None:
+        self.pieces: dict[str, Piece] = {}
+        self._spare = spare
+        self._first_names: dict[Any, str] = {}
+        self._tensor_names: list[str] = []
+        self._buffers = live.buffer_addresses(list(state.values()))
+        tree = capture.capture(state, capture.TypeRecorder())
+        self._add_file(step_folders.GENERATORS, tree.pop(OWN_ENTRY)["generators"])
+        index = {
+            key: self._add_entry(step, value, state[key])
+            for (key, value), step in zip(tree.items(), _steps(tree), strict=True)
+        }
+        self._add_file(step_folders.INDEX, index)
+
+    def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
+        self._tensor_names = names = []
+        is_bound = live.is_bound_to_rank(source)
+        outline = self._outline(value, (step,), not is_bound, frozenset())
+        pieces = [self.pieces[name] for name in names]
+        return {
+            "name": self._add_file((OWN_ENTRY, "entries", step), outline),
+            "tensors": names,
+            "buffers": [dotted(piece.path) for piece in pieces if piece.is_buffer],
+            "is_bound": is_bound,
+            "is_trained": live.is_trained(source),
+        }
+
+    def _add(self, piece: Piece) -> str:
+        """Keys with dots in them can spell another path's name."""
+        is_taken = dotted(piece.path) in self.pieces
+        path = (OWN_ENTRY, "renamed", str(len(self.pieces))) if is_taken else piece.path
+        self.pieces[dotted(path)] = piece._replace(path=path)
+        return dotted(path)
+
+    def _add_file(self, path: KeyPath, value: Any) -> str:
+        reducer = capture.TypeRecorder()
+        tree = {"value": value, OWN_ENTRY: {"generators": {}, "types": reducer}}
+        metadata = {capture.VERSION_KEY: str(capture.VERSION)}
+        try:
+            Saver(file := io.BytesIO(), metadata=metadata, reducer=reducer).save(tree)
+        except UnsavableValueError as error:
+            raise UnsavableValueError(f"in the entry {path[-1]!r}, {error.cause}") from error
+        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        return self._add(Piece(path, data, data.shape, torch.Size([0])))
+
+    def _outline(self, value: Any, path: KeyPath, publish: bool, on_path: frozenset[int]) -> Any:
+        """The value with references in place of its tensors. `publish` also names plain values."""
+        if isinstance(value, ShardedTensor):
+            raise UnsavableValueError(f"{dotted(path)!r} is a ShardedTensor; save it as a DTensor")
+        if isinstance(value, DTensor) or _is_dense(value):
+            return OWN_ENTRY, self._add_tensor(value, path)
+        if _is_plain(value):
+            if publish:
+                self._add(Piece(path, copy.deepcopy(value)))
+            return value
+        if id(value) in on_path or not is_container(value):
+            return value
+        on_path |= {id(value)}
+        members = list(value.values() if isinstance(value, dict) else value)
+        outlines = [
+            self._outline(member, (*path, step), publish, on_path)
+            for member, step in zip(members, _steps(value), strict=True)
+        ]
+        return with_members(value, outlines)
+
+    def _add_tensor(self, value: Any, path: KeyPath) -> dict[str, Any]:
+        tensor = torch.from_numpy(value.copy()) if views.is_numpy(value) else value
+        note: dict[str, Any] = {
+            "shape": tuple(tensor.shape),
+            "is_numpy": tensor is not value,
+            "is_parameter": isinstance(tensor, torch.nn.Parameter),
+            "requires_grad": tensor.requires_grad,
+        }
+        if isinstance(tensor, DTensor):
+            piece = _shard(tensor.detach(), path)
+            note["mesh"] = tensor.device_mesh.mesh_dim_names
+            note["split"] = [
+                kind.dim if type(kind) is Shard else None for kind in tensor.placements
+            ]
+        else:
+            origin = torch.Size([0] * tensor.ndim)
+            is_buffer = tensor.data_ptr() in self._buffers
+            piece = Piece(path, tensor.detach(), tensor.shape, origin, is_buffer=is_buffer)
+        if tensor is value:
+            piece = piece._replace(data=self._copy(piece.data, dotted(path)))
+        name = self._add(piece)
+        self._tensor_names.append(name)
+        return note | {"name": name, "alias": self._first_names.setdefault(_identity(value), name)}
+
+    def _copy(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        spare = self._spare.pop(name, None)
+        memory = spare and spare.data
+        with torch.inference_mode(False):
+            if not (
+                isinstance(memory, torch.Tensor)
+                and (memory.shape, memory.dtype) == (tensor.shape, tensor.dtype)
+            ):
+                memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            return memory.copy_(tensor)
+
+
+def _shard(tensor: DTensor, path: KeyPath) -> Piece:
+    local = tensor.to_local()
+    if any(kind.is_partial() for kind in tensor.placements) or not _is_dense(local):
+        raise UnsavableValueError(
+            f"{dotted(path)!r} is a DTensor that is partial, or whose shard is not dense with data"
+        )
+    mesh = tensor.device_mesh
+    if mesh.get_coordinate() is None or (tensor.numel() and not local.numel()):
+        return Piece(path, local, tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    is_unique = mesh.size() == dist.get_world_size() and Replicate() not in tensor.placements
+    return Piece(path, local, tensor.shape, chunk.offsets, is_unique)
+
+
+def _identity(value: Any) -> Any:
+    if type(value) is DTensor or views.is_numpy(value) or not value.numel():
+        return id(value)
+    view = value.data_ptr(), value.shape, value.stride(), value.is_conj(), value.is_neg()
+    return *view, value.dtype, value.device, type(value), value.requires_grad
+
+
+def _is_dense(value: Any) -> bool:
+    """Any other array stays in its entry's file."""
+    if views.is_numpy(value):
+        is_exact = type(value).__module__ == "numpy" and type(value).__name__ == "ndarray"
+        return is_exact and value.dtype.isnative and value.dtype.char in "?bBhHiIlLefdFD"
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta or vars(value))
+    )
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    return type(value) in _SCALARS or (
+        type(value) in (list, tuple)
+        and depth < 8
+        and all(_is_plain(member, depth + 1) for member in value)
+    )
+
+
+def _steps(container: Any) -> list[str | int]:
+    """Each member's step in a path. The keys 0 and "0" get different ones."""
+    if not isinstance(container, dict):
+        return list(range(len(container)))
+    steps: dict[str | int, None] = {}
+    for step in map(str, container):
+        while step in steps:
+            step += "#"
+        steps[step] = None
+    return list(steps)
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, dict) or type(value) in (list, tuple)
+
+
+def with_members(container: Any, members: list[Any]) -> Any:
+    """A copy keeps a dict's class and its attributes, such as a module's `_metadata`."""
+    old = container.values() if isinstance(container, dict) else container
+    if all(new is member for new, member in zip(members, old, strict=True)):
+        return container
+    if not isinstance(container, dict):
+        return type(container)(members)
+    changed = copy.copy(container)
+    for key, member in zip(container, members, strict=True):
+        changed[key] = member
+    return changed
