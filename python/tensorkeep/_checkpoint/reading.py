@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import itertools
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -14,7 +13,8 @@ from tensorkeep._checkpoint import names
 from tensorkeep._checkpoint.builder import Builder, index_trusted
 from tensorkeep._checkpoint.files import Path, Source, name_of, open_native
 from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.loader import Loader, Place, float_dtype
+from tensorkeep._checkpoint.loader import Loader, float_dtype
+from tensorkeep._checkpoint.placing import Place, place_for
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._native import Access, OpenedFile
 from tensorkeep.metrics._library import report_if_checksum
@@ -115,7 +115,7 @@ def access_for(key: bytes | None, registry: Any) -> Access:
 
 def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
     with without_collection():
-        leaves = list(map(LazyTensor._of, opened.views(), itertools.repeat(loader)))
+        leaves = opened.lazy_leaves(LazyTensor, loader)
         return build_tree(opened, loader, trusted, leaves)
 
 
@@ -185,14 +185,19 @@ def load(
     dtype: Any = None,
     mmap: bool = False,
     verify: bool | None = None,
+    device: Any = None,
     **open_options: Any,
 ) -> Any:
     """The saved object, with its tensors read and their checksums checked in the same pass.
 
     `dtype` casts the real floating-point tensors. `mmap=True` maps the file copy-on-write instead
-    of reading it, and then checks checksums only with `verify=True`.
+    of reading it, and then checks checksums only with `verify=True`. With
+    `framework="torch"`, `device` says where the tensors go; to CUDA they stream as they are read.
     """
-    with open(source, framework=framework, verify=verify, **open_options) as checkpoint:
+    place = place_for(device, framework)
+    with Checkpoint(
+        source, framework=framework, verify=verify, _place=place, **open_options
+    ) as checkpoint:
         return checkpoint._load(dtype, mmap)
 
 

@@ -4,6 +4,7 @@
 #![allow(unexpected_cfgs)]
 
 mod checkpoint;
+mod cuda;
 mod device;
 mod dlpack;
 mod dtype;
@@ -15,6 +16,9 @@ mod threads;
 mod transform;
 
 use pyo3::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: tensorkeep_buffer::HugePageAllocator = tensorkeep_buffer::HugePageAllocator;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -3,6 +3,7 @@
 //! [`BufferMut`] is fresh memory with one owner. [`Buffer`] is a cheaply cloned range of bytes that
 //! keeps whatever provides them alive.
 
+mod allocator;
 mod anonymous;
 mod arena;
 mod buffer;
@@ -14,6 +15,7 @@ mod heap;
 mod mapping;
 pub mod shared;
 
+pub use allocator::HugePageAllocator;
 pub use arena::Arena;
 pub use buffer::Buffer;
 pub use buffer_mut::{ALIGNMENT, AllocError, BufferMut};

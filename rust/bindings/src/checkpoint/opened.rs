@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyType;
+use pyo3::{ffi, intern};
 use tensorkeep_formats::source::{FileSource, Span};
 use tensorkeep_formats::{Checkpoint, Result, bulk, open_path_with, open_source_with};
 
@@ -25,6 +27,16 @@ pub struct OpenedFile {
 
 /// Bytes with and without checksums, and the error of each damaged storage.
 type Verdict = (u64, u64, Vec<(u64, PyErr)>);
+
+fn untracked(object: Bound<'_, PyAny>) -> Bound<'_, PyAny> {
+    // SAFETY: the object is alive, and only one that the collector tracks is taken from it.
+    unsafe {
+        if ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 {
+            ffi::PyObject_GC_UnTrack(object.as_ptr().cast());
+        }
+    }
+    object
+}
 
 impl OpenedFile {
     pub(super) fn open(
@@ -116,6 +128,28 @@ impl OpenedFile {
             .iter()
             .map(|&row| TensorView(self.checkpoint.contents.entries[row].clone()))
             .collect()
+    }
+
+    /// A `LazyTensor` for each of `views()`. They hold no part of the tree, so they are kept from
+    /// the garbage collector, whose passes over them would cost more than making them.
+    fn lazy_leaves<'py>(
+        &self,
+        cls: &Bound<'py, PyType>,
+        loader: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let py = cls.py();
+        let leaf = |&row: &usize| {
+            let view = Bound::new(
+                py,
+                TensorView(self.checkpoint.contents.entries[row].clone()),
+            )?;
+            let leaf = cls.call0()?;
+            leaf.setattr(intern!(py, "_view"), untracked(view.into_any()))?;
+            leaf.setattr(intern!(py, "_loader"), loader)?;
+            leaf.setattr(intern!(py, "_wrapper"), py.None())?;
+            Ok(untracked(leaf))
+        };
+        self.rows.iter().map(leaf).collect()
     }
 
     /// Makes the saved tree, with one of `leaves` in place of each of `views()`.
