@@ -102,7 +102,7 @@ class GlobalsWatch:
 
 def _numpy_words() -> bytes | None:
     """The 624 words and the position of NumPy's global generator, if it is the usual one."""
-    generator = numpy_random.get_bit_generator()
+    generator = numpy_random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not numpy_random.MT19937:
         return None
     return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
