@@ -62,12 +62,12 @@ def compare(model: str, data: bytes, dtype: str, targets: dict) -> Iterator[Race
 
     yield Race(
         f"Compress {model}",
-        ours=lambda: encode(copy),
+        ours=lambda: encode(data),
         peers=[
             Peer(
                 name,
-                lambda pack=pack: pack(copy),
-                same=lambda a, b, unpack=unpack: equal(decode(a), unpack(b)),
+                lambda pack=pack, given=copy if name == "ZipNN" else data: pack(given),
+                same=lambda a, b, unpack=unpack: equal(decode(a), data) and equal(unpack(b), data),
                 **bounds(name, "compress"),
             )
             for name, (pack, unpack) in peers.items()
