@@ -8,7 +8,10 @@ use crate::mapping::Mapping;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Private pages that go to the cache when dropped.
-pub(crate) struct Pages(Option<Mapping>);
+pub(crate) struct Pages {
+    mapping: Option<Mapping>,
+    pub(crate) is_fresh: bool,
+}
 
 impl Pages {
     /// At least `len` zero bytes.
@@ -24,7 +27,7 @@ impl Pages {
         #[cfg(target_os = "linux")]
         // SAFETY: this advice keeps the contents. It fails harmlessly without huge pages.
         let _ = unsafe { mapping.advise(rustix::mm::Advice::LinuxHugepage) };
-        Some(Self::in_use(mapping))
+        Some(Self::in_use(mapping, true))
     }
 
     /// At least `len` bytes, from the cache if it has a close fit.
@@ -32,17 +35,20 @@ impl Pages {
         let capacity = capacity_for(len)?;
         let largest = capacity.max(len.saturating_add(tolerated_waste(len)));
         cache::take(len..=largest)
-            .map(Self::in_use)
+            .map(|mapping| Self::in_use(mapping, false))
             .or_else(|| Self::fresh(len))
     }
 
-    fn in_use(mapping: Mapping) -> Self {
+    fn in_use(mapping: Mapping, is_fresh: bool) -> Self {
         cache::count_in_use(mapping.len());
-        Self(Some(mapping))
+        Self {
+            mapping: Some(mapping),
+            is_fresh,
+        }
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
-        self.0
+        self.mapping
             .as_ref()
             .map_or(std::ptr::null_mut(), Mapping::as_ptr)
     }
@@ -50,7 +56,7 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        if let Some(mapping) = self.0.take() {
+        if let Some(mapping) = self.mapping.take() {
             cache::give(mapping);
         }
     }

@@ -69,6 +69,11 @@ impl BufferMut {
             .ok_or(AllocError { size: len })
     }
 
+    /// Whether the pages came straight from the system, which clears each when it is first touched.
+    pub fn is_fresh(&self) -> bool {
+        matches!(&self.memory, Memory::Pages(pages) if pages.is_fresh)
+    }
+
     /// Makes the memory shareable, without copying. The result is writable.
     pub fn freeze(self) -> Buffer {
         // SAFETY: `memory` owns `len` initialised, writable bytes that do not move with it.

@@ -23,8 +23,22 @@ fn chunk_len(count: usize, width: usize) -> usize {
 
 /// [`cast`](crate::cast()) on all threads.
 pub fn cast(from: DType, src: &[u8], to: DType, dst: &mut [u8]) -> Result<(), CastError> {
+    cast_with(Stores::for_output(dst.len()), from, src, to, dst)
+}
+
+/// [`cast`] into untouched pages. Clearing one brings it into the cache, so the stores go there.
+pub fn cast_to_fresh(from: DType, src: &[u8], to: DType, dst: &mut [u8]) -> Result<(), CastError> {
+    cast_with(Stores::Cached, from, src, to, dst)
+}
+
+fn cast_with(
+    stores: Stores,
+    from: DType,
+    src: &[u8],
+    to: DType,
+    dst: &mut [u8],
+) -> Result<(), CastError> {
     let chunk = chunk_len(element_count(from, src, to, dst)?, to.size());
-    let stores = Stores::for_output(dst.len());
     let chunks = src
         .chunks(chunk * from.size())
         .zip(dst.chunks_mut(chunk * to.size()));
