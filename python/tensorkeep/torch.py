@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from tensorkeep._checkpoint.files import Source, Target
-from tensorkeep._checkpoint.loader import Place
+from tensorkeep._checkpoint.placing import Place
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.saving import Saver
 
@@ -90,21 +90,5 @@ def _open(
     allowed = [cls for cls in allowed if not cls.__module__.startswith(("torch.nested", "numpy"))]
     allowed += [trusted] if isinstance(trusted, type) else trusted
     return Checkpoint(
-        source, framework="torch", trusted=allowed, _place=_placer(map_location), **options
+        source, framework="torch", trusted=allowed, _place=Place(map_location), **options
     )
-
-
-def _placer(map_location: _MapLocation) -> Place:
-    def place(storage: Any, location: str) -> Any:
-        if isinstance(map_location, Mapping):
-            location = map_location.get(location, location)
-        elif callable(map_location):
-            if (moved := map_location(storage, location)) is not None:
-                return getattr(moved, "_untyped_storage", moved)
-        elif map_location is not None:
-            location = str(map_location)
-        if location == "cpu" or str(location).startswith("cpu:"):
-            return storage
-        return torch.serialization.default_restore_location(storage, str(location))
-
-    return place

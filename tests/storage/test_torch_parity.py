@@ -107,7 +107,6 @@ LEFT_OUT = {
     *("_checkpoint_offset", "_fake_device", "_fix_weakref", "_resize_with_addr_"),
     *("_swap_data_ptr_", "_dtype", "_from_buffer", "_get_legacy_storage_class"),
     *("_maybe_wrap_index", "_new_wrapped_storage", "__annotations__", "__weakref__"),
-    *("_share_cuda_", "_new_shared_cuda", "_release_ipc_counter", "_release_ipc_counter_cuda"),
 }
 
 

@@ -11,12 +11,14 @@ from tensorkeep._checkpoint import flat, names
 from tensorkeep._checkpoint.files import Source
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, naming_errors
+from tensorkeep._checkpoint.placing import request_for
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.trees import is_stateful, load_state, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import TensorView
+from tensorkeep._storage import cuda
 from tensorkeep.metrics._library import is_wanted, report_transfer
 
 
@@ -105,7 +107,7 @@ def _targets(destination: Any) -> dict[str, Any]:
 
     def is_target(node: Any) -> bool:
         loads_itself = isinstance(node, _Indirect) or (is_stateful(node) and not is_module(node))
-        return loads_itself or is_array(node) or is_storage(node)
+        return loads_itself or is_array(node) or is_storage(node) or cuda.is_foreign(node)
 
     found = names.walk(destination, is_target, inside)
     return names.unique(
@@ -155,14 +157,18 @@ def _fault(value: Any, target: Any) -> str | None:
     view = flat.dense_view(value)
     if view is None or not view.has_data:
         return "is not a dense tensor with data in the checkpoint"
-    shape = (len(target),) if is_storage(target) else tuple(target.shape)
+    is_foreign = not is_array(target) and not is_storage(target)
+    shaped = view_of(target) if is_foreign else target
+    shape = (len(target),) if is_storage(target) else tuple(shaped.shape)
     if view.shape != shape:
         return f"has shape {view.shape} in the checkpoint and {shape} in the destination"
     if is_jax(target) or not getattr(getattr(target, "flags", None), "writeable", True):
         return "is read-only in the destination"
     if getattr(target, "is_meta", False):
         return "is a meta tensor in the destination; call to_empty() first"
-    on_host = not is_torch(target) or target.device.type == "cpu"
+    if is_foreign and request_for(view, target) is None:
+        return "has gaps between its elements in the destination"
+    on_host = not is_torch(target) or target.device.type == "cpu" or bool(cuda.locate(target))
     own = view_of(target) if on_host else view
     if own is None:
         return "is not a dense array of numbers in the destination"
@@ -195,10 +201,12 @@ def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any]
 
 
 def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
-    direct = []
+    direct, on_cuda = [], []
     for value, target in pairs:
         view: Any = flat.dense_view(value)
-        if request := _as_contiguous(view, target):
+        if streamed := request_for(view, target):
+            on_cuda.append(streamed)
+        elif request := _as_contiguous(view, target):
             direct.append(request)
         elif is_torch(target):
             target.detach().copy_(
@@ -216,6 +224,8 @@ def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
     start = time.monotonic()
     with naming_errors([loader]):
         _native.read_views_into(direct, loader.verify)
+        _native.read_views_onto(on_cuda, loader.verify)
+    direct += on_cuda
     if direct and is_wanted():
         report_transfer("load", sum(view.nbytes() for view, _, _ in direct), start)
 

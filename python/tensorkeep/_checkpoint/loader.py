@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkeep import _native
 from tensorkeep._checkpoint.parts import TensorParts
+from tensorkeep._checkpoint.placing import Place, load_storages
 from tensorkeep._checkpoint.views import remember_origin
 from tensorkeep._dtypes import numpy_dtype, torch_dtype
 from tensorkeep._errors import CheckpointError
@@ -18,8 +19,6 @@ from tensorkeep.metrics._library import is_wanted, report_if_checksum, report_tr
 FRAMEWORKS = ("numpy", "torch", "jax")
 
 Placement = tuple[int, _native.dtype, int, list[int]]
-# Moves a torch storage to its device, given the location that it was saved from.
-Place = Callable[[Any, str], Any]
 
 
 def float_dtype(dtype: Any) -> _native.dtype | None:
@@ -63,10 +62,16 @@ class Loader:
         mmap: bool = False,
     ) -> list[Any]:
         start = time.monotonic()
+        place = self.place if self.framework == "torch" else None
         with naming_errors([self]):
-            memories, placements = _native.load_views(
-                views, cast=cast, whole_storages=whole_storages, mmap=mmap, verify=self.verify
-            )
+            if place and (targets := place.cuda_targets(views)):
+                memories, placements = load_storages(
+                    views, place, targets, cast, whole_storages, self.verify
+                )
+            else:
+                memories, placements = _native.load_views(
+                    views, cast=cast, whole_storages=whole_storages, mmap=mmap, verify=self.verify
+                )
         if is_wanted() and any(view.storage_id for view in views):
             report_transfer("load", sum(map(len, memories)), start)
         if self.framework == "torch":
@@ -97,7 +102,9 @@ class Loader:
                 tensors.append(tensor.requires_grad_(view.requires_grad))
                 continue
             index = placement[0]
-            if index not in storages:
+            if type(memories[index]) is not Memory:
+                storages[index] = memories[index]
+            elif index not in storages:
                 storage = _torch_storage(memories[index])
                 storages[index] = self.place(storage, view.location) if self.place else storage
             tensors.append(_torch_tensor(view, placement, storages[index]))

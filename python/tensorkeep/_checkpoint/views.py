@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _native
 from tensorkeep._native import TensorView
+from tensorkeep._storage import cuda
 
 if TYPE_CHECKING:
     from tensorkeep._checkpoint.wrappers import Wrapper
@@ -75,6 +76,8 @@ def view_of(value: Any, keep_role: bool = False) -> Any:
         import numpy as np
 
         return _numpy_view(np.asarray(value))
+    if cuda.is_foreign(value) and (found := cuda.locate(value)):
+        return TensorView(*found, location=str(found.memory.device))
     return _storage_view(value, keep_role) if is_storage(value) else None
 
 
@@ -93,10 +96,12 @@ def _torch_view(tensor: Any) -> TensorView | None:
     ):
         return None
     device, requires_grad = tensor.device, tensor.requires_grad
-    if device.type not in ("cpu", "meta") or tensor._is_zerotensor():
+    on_cuda = cuda.locate(tensor) if tensor.is_cuda else None
+    if not on_cuda and (device.type not in ("cpu", "meta") or tensor._is_zerotensor()):
         tensor = tensor.detach().to("cpu", copy=True)
+    memory = on_cuda.memory if on_cuda else tensor.untyped_storage()
     return TensorView(
-        None if device.type == "meta" else tensor.untyped_storage(),
+        None if device.type == "meta" else memory,
         tensor.dtype,
         tensor.shape,
         tensor.stride(),
@@ -153,11 +158,13 @@ def _storage_view(storage: Any, keep_role: bool) -> TensorView:
     untyped = storage._untyped_storage if typed else storage
     dtype = _native._as_dtype(storage.dtype if typed else "uint8")
     role = "typed_storage" if typed else "untyped_storage"
+    on_cuda = cuda.locate(untyped)
     return TensorView(
-        None if untyped.device.type == "meta" else untyped.cpu(),
+        on_cuda.memory if on_cuda else None if untyped.device.type == "meta" else untyped.cpu(),
         dtype,
         [untyped.nbytes() // dtype.itemsize],
         [1],
         0,
         role=role if keep_role or dtype.name.startswith("q") else "tensor",
+        location=str(untyped.device) if on_cuda else None,
     )

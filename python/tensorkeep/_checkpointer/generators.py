@@ -69,9 +69,26 @@ def accessor_of(value: Any) -> Accessor | None:
     return None
 
 
+def _capture_cuda() -> dict[str, list[bytes]]:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return {}
+    return {"cuda": [_torch(generator).state_dict() for generator in torch.cuda.default_generators]}
+
+
+def _restore_cuda(states: list[bytes]) -> None:
+    """By device index, as far as this machine has the devices."""
+    torch = sys.modules.get("torch")
+    if states and torch is not None and torch.cuda.is_available():
+        # Otherwise an earlier `manual_seed` would wait for this, and then undo the restore.
+        torch.cuda.init()
+        for generator, state in zip(torch.cuda.default_generators, states, strict=False):
+            _torch(generator).load_state_dict(state)
+
+
 def capture_globals() -> dict[str, Any]:
     """A library that is not imported has no state to keep."""
-    return {
+    return _capture_cuda() | {
         name: access(module).state_dict()
         for name, (path, access) in _GLOBALS.items()
         if (module := sys.modules.get(path)) is not None
@@ -82,6 +99,7 @@ def restore_globals(states: dict[str, Any]) -> None:
     for name, (path, access) in _GLOBALS.items():
         if name in states and (sys.modules.get(path) or importlib.util.find_spec(path)):
             access(importlib.import_module(path)).load_state_dict(states[name])
+    _restore_cuda(states.get("cuda", []))
 
 
 def shield_from(loader: Any) -> None:

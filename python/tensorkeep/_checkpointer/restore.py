@@ -7,11 +7,21 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from tensorkeep import _native
 from tensorkeep._checkpoint.load_into import _sample
-from tensorkeep._checkpoint.views import _address, _is_instance, is_module, is_numpy, is_torch
+from tensorkeep._checkpoint.placing import request_for
+from tensorkeep._checkpoint.views import (
+    _address,
+    _is_instance,
+    is_module,
+    is_numpy,
+    is_torch,
+    view_of,
+)
 from tensorkeep._checkpointer import generators
 from tensorkeep._checkpointer.capture import as_stateful, members
 from tensorkeep._errors import MismatchError
+from tensorkeep._storage import cuda
 
 
 class Restoration:
@@ -45,6 +55,9 @@ class Restoration:
             return live
         if (is_torch(live) and is_torch(saved)) or (is_numpy(live) and is_numpy(saved)):
             return self._fill(live, saved, name)
+        if not is_torch(live) and cuda.locate(live) and (view := view_of(saved)):
+            self._fill_on_cuda(live, view, name)
+            return live
         if type(live) is type(saved) and isinstance(live, dict | list | tuple):
             return self._merge_container(live, saved, name)
         if _stateful_within(live):
@@ -68,8 +81,8 @@ class Restoration:
             return tuple(merged.values()) if type(live) is tuple else saved
         if type(live).__module__ not in ("builtins", "collections"):
             return saved
-        refill = (live.update, merged) if is_dict else (live.extend, merged.values())
-        self._changes += [live.clear, functools.partial(*refill)]
+        refill, items = (live.update, merged) if is_dict else (live.extend, merged.values())
+        self._changes += [live.clear, functools.partial(refill, items)]
         return live
 
     def _fill(self, live: Any, saved: Any, name: str) -> Any:
@@ -85,6 +98,18 @@ class Restoration:
         else:
             self._changes.append(functools.partial(live.__setitem__, ..., saved))
         return live
+
+    def _fill_on_cuda(self, live: Any, saved: _native.TensorView, name: str) -> None:
+        own = view_of(live)
+        if (own.shape, own.dtype) != (saved.shape, saved.dtype):
+            self._faults.append(
+                f"{name!r} is {saved.dtype} {saved.shape} in the checkpoint "
+                f"and {own.dtype} {own.shape} here"
+            )
+        elif request := request_for(saved, live):
+            self._changes.append(functools.partial(_native.read_views_onto, [request], None))
+        else:
+            self._faults.append(f"{name!r} has gaps between its elements here")
 
     def _claim(self, live: Any, saved: Any) -> bool:
         """False if the live memory is to hold other values already."""

@@ -1,6 +1,6 @@
 """Copying and pickling storages by value.
 
-Pickles name `rebuild_untyped` and `rebuild_typed`, so their signatures are a stored format.
+Pickles name the `rebuild_` functions, so their signatures are a stored format.
 """
 
 from __future__ import annotations
@@ -35,12 +35,18 @@ def rebuild_untyped(cls: type[UntypedStorage], data: Any) -> UntypedStorage:
     return as_class(cls, untyped)
 
 
+def rebuild_cuda(cls: type[UntypedStorage], host: UntypedStorage, index: int) -> UntypedStorage:
+    return as_class(cls, host.cuda(index))
+
+
 def reduce(storage: Any, protocol: int) -> tuple[object, ...]:
     cls, state = type(storage), state_of(storage)
     if isinstance(storage, TypedStorage):
         return rebuild_typed, (cls, storage.untyped(), storage.dtype.name), state
     if storage.device.type == "meta":
         return rebuild_untyped, (cls, len(storage)), state
+    if storage.is_cuda:
+        return rebuild_cuda, (cls, storage[:].cpu(), storage.get_device()), state
     view = memoryview(storage)
     data = pickle.PickleBuffer(view) if protocol >= 5 else view.tobytes()
     return rebuild_untyped, (cls, data), state

@@ -27,7 +27,7 @@ def write(storage: Any, file: Any, is_real_file: bool, save_size: bool, element_
     _check(element_size)
     if is_real_file and hasattr(file, "flush"):
         file.flush()
-    stream, data = _open(file, is_real_file, "w"), memoryview(storage.untyped())
+    stream, data = _open(file, is_real_file, "w"), memoryview(storage.untyped().cpu())
     count = (len(data) // element_size).to_bytes(8, "little") if save_size else b""
     for rest in (memoryview(count), data):
         while rest:
@@ -75,6 +75,10 @@ def _read_size(stream: Any, element_size: int) -> int:
 
 
 def _read_into(stream: Any, storage: UntypedStorage) -> None:
+    if storage.is_cuda:
+        _read_into(stream, host := UntypedStorage(len(storage)))
+        storage.copy_(host)
+        return
     data = memoryview(storage)
     if data.readonly:
         raise BufferError("the storage is read-only")

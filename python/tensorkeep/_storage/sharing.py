@@ -29,6 +29,8 @@ def possible_receivers() -> list[int]:
 
 
 def _reduce_storage(storage: UntypedStorage) -> Any:
+    if storage.is_cuda:
+        return _rebuild_cuda, (type(storage), storage._share_cuda_()), pickling.state_of(storage)
     location = storage._publish()
     if location is None:
         return storage.__reduce_ex__(4)
@@ -42,6 +44,10 @@ def _rebuild_storage(
     cls: type[UntypedStorage], segment: _Segment, offset: int, nbytes: int
 ) -> UntypedStorage:
     return pickling.as_class(cls, segment.storage(offset, nbytes))
+
+
+def _rebuild_cuda(cls: type[UntypedStorage], handle: tuple[Any, ...]) -> UntypedStorage:
+    return pickling.as_class(cls, UntypedStorage._new_shared_cuda(*handle))
 
 
 def _reduce_segment(segment: _Segment) -> Any:

@@ -55,7 +55,7 @@ class Worker:
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self.inbox = Inbox(ours)
+            self.inbox = Inbox(ours, pin=self._plan.pin_memory)
             arguments = theirs, self._plan.source, self.id, self._owner
             self.process = self._plan.context.Process(
                 target=_worker.run, args=arguments, daemon=True

@@ -6,6 +6,7 @@ mod draft;
 pub mod error;
 pub mod file_object;
 mod from_python;
+mod on_cuda;
 mod opened;
 mod series;
 mod to_python;
@@ -19,5 +20,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<draft::Draft>()?;
     series::register(module)?;
     dcp::register(module)?;
+    on_cuda::register(module)?;
     bulk::register(module)
 }

@@ -15,31 +15,37 @@ const TYPES: [&str; 20] = [
 pub enum Place {
     Cpu,
     Meta,
+    Cuda(tensorkeep_cuda::Device),
 }
 
 impl Place {
     /// The place that a `device=` argument means; the CPU for `None`.
     pub fn from_python(obj: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
-        obj.map_or(Ok(Self::Cpu), |obj| {
-            Self::named(Device::from_python(obj)?.kind)
-        })
-    }
-
-    pub fn named(kind: &str) -> PyResult<Self> {
+        let Some(obj) = obj else {
+            return Ok(Self::Cpu);
+        };
+        let Device { kind, index } = Device::from_python(obj)?;
         match kind {
             "cpu" => Ok(Self::Cpu),
             "meta" => Ok(Self::Meta),
-            _ => Err(PyRuntimeError::new_err(format!(
-                "tensorkeep storages live on 'cpu' or 'meta', not on '{kind}'"
-            ))),
+            "cuda" => crate::cuda::device(obj.py(), index.map(usize::from)).map(Self::Cuda),
+            _ => Err(Self::unsupported(kind)),
         }
     }
 
+    pub fn unsupported(kind: &str) -> PyErr {
+        PyRuntimeError::new_err(format!(
+            "'{kind}' is not supported: tensorkeep storages live on 'cpu', 'cuda' or 'meta'"
+        ))
+    }
+
     pub fn device(self) -> Device {
-        Device {
-            kind: if self == Self::Cpu { "cpu" } else { "meta" },
-            index: None,
-        }
+        let (kind, index) = match self {
+            Self::Cpu => ("cpu", None),
+            Self::Meta => ("meta", None),
+            Self::Cuda(device) => ("cuda", Some(device.ordinal() as u8)),
+        };
+        Device { kind, index }
     }
 }
 
@@ -84,6 +90,12 @@ impl Device {
                 .ok_or_else(invalid)?,
             index: index.map(str::parse).transpose().map_err(|_| invalid())?,
         })
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.__str__())
     }
 }
 

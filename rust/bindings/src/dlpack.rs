@@ -1,9 +1,11 @@
-//! DLPack, versioned and not, for contiguous CPU memory.
+//! DLPack, versioned and not, for CPU and CUDA memory.
 
 mod abi;
+mod cuda;
 mod export;
 mod import;
 
+pub use cuda::{cuda_device, export_cuda, import_cuda};
 pub use export::{export, export_view};
 pub use import::import;
 

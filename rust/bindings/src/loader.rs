@@ -2,6 +2,7 @@
 
 mod channel;
 mod mirror;
+mod pinning;
 mod shuffle;
 
 use std::io;

@@ -99,9 +99,14 @@ impl Memory {
 
 /// Returns to the system the freed buffers that are kept for reuse.
 #[pyfunction]
-fn empty_cache(py: Python<'_>) {
+fn empty_cache(py: Python<'_>) -> PyResult<()> {
+    let modules = py.import("sys")?.getattr("modules")?;
+    if let Ok(lender) = modules.get_item("tensorkeep._storage.cuda_sharing") {
+        lender.call_method0("collect")?;
+    }
     tensorkeep_buffer::shared::release_pool();
     py.detach(tensorkeep_buffer::release_cached);
+    Ok(())
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

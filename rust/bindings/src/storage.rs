@@ -3,12 +3,14 @@
 mod block;
 mod casts;
 mod common;
+mod cuda_exchange;
 mod devices;
 mod elements;
-mod error;
+pub mod error;
 mod exchange;
 mod files;
 mod internals;
+mod on_device;
 mod scalar;
 mod segments;
 mod sharing;
@@ -23,6 +25,7 @@ use pyo3::prelude::*;
 use tensorkeep_kernels::DType;
 
 use block::Block;
+pub use cuda_exchange::settled_device_memory;
 
 /// The common base of both storage classes: a block of memory read as one dtype.
 #[pyclass(
@@ -58,5 +61,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(exchange::as_storage, module)?)?;
     module.add_function(wrap_pyfunction!(exchange::_adopt, module)?)?;
     module.add_class::<segments::SharedSegment>()?;
+    cuda_exchange::register(module)?;
     strategy::register(module)
 }

@@ -50,6 +50,7 @@ pub struct Inbox {
     outgoing: Vec<u8>,
     flushed: usize,
     segments: HashMap<usize, Buffer>,
+    prepare: Box<dyn Fn(Buffer) -> Buffer + Send + Sync>,
     released: Arc<Released>,
     generation: u64,
 }
@@ -62,9 +63,15 @@ impl Inbox {
             outgoing: Vec::new(),
             flushed: 0,
             segments: HashMap::new(),
+            prepare: Box::new(|memory| memory),
             released: Arc::default(),
             generation: fork::generation(),
         }
+    }
+
+    /// Passes the memory of each new segment through `prepare`, which may pin it.
+    pub fn prepare_segments(&mut self, prepare: impl Fn(Buffer) -> Buffer + Send + Sync + 'static) {
+        self.prepare = Box::new(prepare);
     }
 
     /// Queues a task, and sends as much as the socket takes.
@@ -112,7 +119,8 @@ impl Inbox {
                         .ok_or_else(malformed)?;
                     let id = reader.word()?;
                     let segment = Segment::from_fd(descriptor, reader.word()?)?;
-                    self.segments.insert(id, segment.buffer().clone());
+                    let memory = (self.prepare)(segment.buffer().clone());
+                    self.segments.insert(id, memory);
                 }
                 wire::DROPPED_SEGMENT => drop(self.segments.remove(&reader.word()?)),
                 wire::SPILLED_REPLY => {

@@ -38,7 +38,7 @@ impl Progress {
     }
 }
 
-fn policy(verify: Option<bool>) -> Verify {
+pub(super) fn policy(verify: Option<bool>) -> Verify {
     match verify {
         Some(true) => Verify::Always,
         Some(false) => Verify::Never,
@@ -47,7 +47,7 @@ fn policy(verify: Option<bool>) -> Verify {
 }
 
 /// Which memory a view lies in, its dtype, its offset and its strides.
-type Placement = (usize, Py<PyDType>, usize, Vec<usize>);
+pub(super) type Placement = (usize, Py<PyDType>, usize, Vec<usize>);
 
 /// Reads or maps the views' data, keeping what they share. A meta tensor has no placement.
 #[pyfunction]
@@ -80,25 +80,22 @@ fn load_views(
         let fetch = if mmap { bulk::map } else { bulk::load };
         Ok((fetch(&requests, policy(verify))?, plan.placements))
     })?;
-    let describe = |Placed {
-                        storage,
-                        dtype,
-                        layout,
-                    }| {
-        (
-            storage,
-            dtype::to_python(py, dtype),
-            layout.offset(),
-            layout.strides().to_vec(),
-        )
-    };
     Ok((
         buffers.into_iter().map(Memory::new).collect(),
-        placements
-            .into_iter()
-            .map(|placed| placed.map(describe))
-            .collect(),
+        describe(py, placements),
     ))
+}
+
+pub(super) fn describe(py: Python<'_>, placements: Vec<Option<Placed>>) -> Vec<Option<Placement>> {
+    let describe = |placed: Placed| {
+        let (dtype, layout) = (dtype::to_python(py, placed.dtype), placed.layout);
+        let strides = layout.strides().to_vec();
+        (placed.storage, dtype, layout.offset(), strides)
+    };
+    placements
+        .into_iter()
+        .map(|placed| placed.map(describe))
+        .collect()
 }
 
 /// The row-major values of a view, in new memory.
@@ -131,7 +128,7 @@ fn export_view<'py>(
     )
 }
 
-type Destined<'py> = (Bound<'py, TensorView>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+pub(super) type Destined<'py> = (Bound<'py, TensorView>, Bound<'py, PyAny>, Bound<'py, PyAny>);
 
 /// Reads each view's row-major values, as a dtype, into contiguous memory.
 #[pyfunction]

@@ -6,6 +6,7 @@ use pyo3::types::PyTuple;
 use tensorkeep_formats::{Entry, Layout, Result, Role, Storage, Tensor};
 
 use super::error::to_python;
+use super::on_cuda;
 use crate::dtype::{self, PyDType};
 use crate::memory::borrow_bytes;
 
@@ -59,13 +60,14 @@ impl TensorView {
             .find(|(name, _)| *name == role)
             .ok_or_else(|| PyValueError::new_err("unknown role"))?
             .1;
-        let storage = match memory.map(borrow_bytes).transpose()? {
-            Some(whole) => Storage::Memory(
-                whole
-                    .slice(offset % dtype.size()..whole.len())
-                    .unwrap_or(whole),
-            ),
-            None => Storage::Absent,
+        let storage = match (memory, memory.map(on_cuda::storage_of).transpose()?) {
+            (_, Some(Some(on_cuda))) => on_cuda,
+            (Some(memory), _) => {
+                let whole = borrow_bytes(memory)?;
+                let aligned = whole.slice(offset % dtype.size()..whole.len());
+                Storage::Memory(aligned.unwrap_or(whole))
+            }
+            (None, _) => Storage::Absent,
         };
         let tensor = Layout::new(shape.into(), strides.into(), offset / dtype.size())
             .and_then(|layout| Tensor::new(dtype, layout, storage));

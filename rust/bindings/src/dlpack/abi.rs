@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_void};
 use tensorkeep_kernels::DType;
 
 pub const CPU: i32 = 1;
+pub const CUDA: i32 = 2;
 /// Pinned memory, which the CPU reads like any other.
 pub const CUDA_HOST: i32 = 3;
 pub const READ_ONLY: u64 = 1;

@@ -13,7 +13,15 @@ use super::abi::{COPIED, CPU, DataType, Managed, READ_ONLY, Tensor, Unversioned,
 struct Export<M> {
     managed: M,
     _shape_and_stride: Vec<i64>,
-    _buffer: Buffer,
+    _owner: Box<dyn Send>,
+}
+
+/// Memory on any device, and what keeps it alive.
+pub(super) struct Lent {
+    pub data: *mut std::ffi::c_void,
+    pub device: (i32, i32),
+    pub writable: bool,
+    pub owner: Box<dyn Send>,
 }
 
 /// A capsule of one dimension over `buffer`. `copied` tells the consumer that nobody shares it.
@@ -33,23 +41,40 @@ pub fn export_view<'py>(
     py: Python<'py>,
     buffer: Buffer,
     dtype: DType,
+    layout: (&[usize], &[usize]),
+    versioned: bool,
+    copied: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let lent = Lent {
+        data: buffer.as_ptr().cast_mut().cast(),
+        device: (CPU, 0),
+        writable: buffer.is_writable(),
+        owner: Box::new(buffer),
+    };
+    export_lent(py, lent, dtype, layout, versioned, copied)
+}
+
+pub(super) fn export_lent<'py>(
+    py: Python<'py>,
+    lent: Lent,
+    dtype: DType,
     (shape, strides): (&[usize], &[usize]),
     versioned: bool,
     copied: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let data_type = DataType::of(dtype)
         .ok_or_else(|| PyBufferError::new_err(format!("DLPack has no {dtype}")))?;
-    if !versioned && !buffer.is_writable() {
+    if !versioned && !lent.writable {
         return Err(PyBufferError::new_err(
             "DLPack before 1.0 cannot mark memory as read-only",
         ));
     }
-    let flags = if buffer.is_writable() { 0 } else { READ_ONLY } | if copied { COPIED } else { 0 };
+    let flags = if lent.writable { 0 } else { READ_ONLY } | if copied { COPIED } else { 0 };
     let shape_and_stride: Vec<_> = shape.iter().chain(strides).map(|&n| n as i64).collect();
     let tensor = Tensor {
-        data: buffer.as_ptr().cast_mut().cast(),
-        device_type: CPU,
-        device_id: 0,
+        data: lent.data,
+        device_type: lent.device.0,
+        device_id: lent.device.1,
         ndim: shape.len() as _,
         dtype: data_type,
         shape: shape_and_stride.as_ptr(),
@@ -57,9 +82,9 @@ pub fn export_view<'py>(
         byte_offset: 0,
     };
     if versioned {
-        capsule::<Versioned>(py, tensor, flags, shape_and_stride, buffer)
+        capsule::<Versioned>(py, tensor, flags, shape_and_stride, lent.owner)
     } else {
-        capsule::<Unversioned>(py, tensor, flags, shape_and_stride, buffer)
+        capsule::<Unversioned>(py, tensor, flags, shape_and_stride, lent.owner)
     }
 }
 
@@ -68,12 +93,12 @@ fn capsule<M: Managed>(
     tensor: Tensor,
     flags: u64,
     _shape_and_stride: Vec<i64>,
-    _buffer: Buffer,
+    _owner: Box<dyn Send>,
 ) -> PyResult<Bound<'_, PyAny>> {
     let export = Box::into_raw(Box::new(Export {
         managed: M::new(tensor, flags, delete::<M>),
         _shape_and_stride,
-        _buffer,
+        _owner,
     }));
     // SAFETY: the capsule takes over `export`, unless it cannot be made.
     unsafe {

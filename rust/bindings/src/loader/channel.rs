@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 use tensorkeep_transport::{self as transport, Part, Received, SHARED_FROM};
 
+use super::pinning::Pinning;
 use super::to_python;
 use crate::memory::{Memory, borrow_bytes};
 
@@ -24,7 +25,7 @@ fn duplicate(socket: &Bound<'_, PyAny>) -> PyResult<OwnedFd> {
 
 /// The parent's end. No call blocks.
 #[pyclass(module = "tensorkeep._native")]
-pub struct Inbox(Option<transport::Inbox>);
+pub struct Inbox(Option<transport::Inbox>, Pinning);
 
 impl Inbox {
     fn open(&mut self) -> PyResult<&mut transport::Inbox> {
@@ -37,8 +38,11 @@ impl Inbox {
 #[pymethods]
 impl Inbox {
     #[new]
-    fn new(socket: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self(Some(transport::Inbox::new(duplicate(socket)?))))
+    #[pyo3(signature = (socket, pin=false))]
+    fn new(socket: &Bound<'_, PyAny>, pin: bool) -> PyResult<Self> {
+        let inbox = transport::Inbox::new(duplicate(socket)?);
+        let pinning = if pin { Pinning::Wanted } else { Pinning::Off };
+        Ok(Self(Some(inbox), pinning))
     }
 
     fn fileno(&mut self) -> PyResult<i32> {
@@ -46,6 +50,7 @@ impl Inbox {
     }
 
     fn send(&mut self, task: &[u8]) -> PyResult<()> {
+        self.1.release();
         self.open()?.send(task).map_err(to_python)
     }
 
@@ -58,18 +63,23 @@ impl Inbox {
 
     /// The parts of the next reply as writable buffers, or `None` if it has not arrived.
     fn receive<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+        if let Some(inbox) = &mut self.0 {
+            self.1.start(py, inbox);
+        }
+        let parts = self.open()?.receive().map_err(to_python)?;
         let wrap = |part| match part {
             Received::Copied(bytes) => Ok(PyByteArray::new(py, &bytes).into_any()),
-            Received::Shared(buffer) => Ok(Bound::new(py, Memory::new(buffer))?.into_any()),
+            Received::Shared(slot) => {
+                Ok(Bound::new(py, Memory::new(self.1.watch(slot)))?.into_any())
+            }
         };
-        let parts = self.open()?.receive().map_err(to_python)?;
         parts
             .map(|parts| parts.into_iter().map(wrap).collect())
             .transpose()
     }
 
     fn close(&mut self) {
-        self.0 = None;
+        *self = Self(None, Pinning::Off);
     }
 }
 

@@ -15,6 +15,7 @@ use tensorkeep_buffer::{Buffer, BufferMut, fork};
 use tensorkeep_kernels::parallel;
 
 use super::error;
+use super::on_device::{self, OnDevice};
 use crate::device::Place;
 use crate::interrupt::detach_interruptibly;
 use crate::memory::TorchAnchor;
@@ -29,6 +30,8 @@ pub enum Origin {
         len: usize,
     },
     Owned,
+    Pinned,
+    Cuda(OnDevice),
     /// A copy-on-write mapping of a file.
     Mapped,
     Borrowed(Option<Arc<TorchAnchor>>),
@@ -69,6 +72,7 @@ impl Contents {
                 buffer: Buffer::default(),
                 origin: Origin::Meta { len },
             },
+            Place::Cuda(device) => Self::zeroed_on(py, device, len)?,
             Place::Cpu => Self::owned(
                 BufferMut::zeroed(len)
                     .map_err(|cause| error::memory(py, cause))?
@@ -81,7 +85,7 @@ impl Contents {
     pub fn filled<E: Send + std::fmt::Display>(
         py: Python<'_>,
         len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E> + Send,
+        fill: impl FnOnce(&mut BufferMut) -> Result<(), E> + Send,
     ) -> PyResult<Self> {
         let mut buffer = BufferMut::for_overwrite(len).map_err(|cause| error::memory(py, cause))?;
         bulk(py, len, || fill(&mut buffer))?.map_err(error::runtime)?;
@@ -92,19 +96,28 @@ impl Contents {
         Self::filled(py, bytes.len(), |copy| parallel::copy(bytes, copy))
     }
 
+    /// A copy in new, private memory on the same device.
+    pub fn duplicate(self, py: Python<'_>) -> PyResult<Self> {
+        match self.place() {
+            Place::Meta => Ok(self),
+            Place::Cpu => Self::copy_of(py, self.data(py)?.as_slice()),
+            cuda => self.delivered_to(py, cuda),
+        }
+    }
+
     pub fn len(&self) -> usize {
-        if let Origin::Meta { len } = self.origin {
-            len
-        } else {
-            self.buffer.len()
+        match &self.origin {
+            Origin::Meta { len } => *len,
+            Origin::Cuda(on_device) => on_device.memory.len(),
+            _ => self.buffer.len(),
         }
     }
 
     pub fn place(&self) -> Place {
-        if matches!(self.origin, Origin::Meta { .. }) {
-            Place::Meta
-        } else {
-            Place::Cpu
+        match &self.origin {
+            Origin::Meta { .. } => Place::Meta,
+            Origin::Cuda(on_device) => Place::Cuda(on_device.memory.device()),
+            _ => Place::Cpu,
         }
     }
 
@@ -120,6 +133,12 @@ impl Contents {
     pub fn data(self, py: Python<'_>) -> PyResult<Buffer> {
         match &self.origin {
             Origin::Meta { .. } => return Err(error::no_data()),
+            Origin::Cuda(_) => {
+                return Err(error::buffer(
+                    py,
+                    "a CUDA storage has no host memory; call cpu() first",
+                ));
+            }
             Origin::Borrowed(Some(anchor)) => anchor.check(py)?,
             _ => {}
         }
@@ -251,10 +270,14 @@ impl Block {
         work: impl FnOnce(&mut [u8]) -> PyResult<T>,
     ) -> PyResult<T> {
         let _turn = self.turn(py, false)?;
-        if self.place() == Place::Meta {
+        let contents = self.contents();
+        if contents.place() == Place::Meta {
             return Ok(T::default());
         }
-        let buffer = self.read(py)?;
+        if let Some(memory) = contents.device_memory(py)? {
+            return on_device::edit(py, memory, work);
+        }
+        let buffer = contents.data(py)?;
         // SAFETY: the bytes are plain data that Python may race on, as with any array. Callers
         // copy a source that overlaps them first.
         work(unsafe { buffer.as_mut_slice() }.ok_or_else(|| error::read_only(py))?)
@@ -264,7 +287,10 @@ impl Block {
     pub fn export(&self, py: Python<'_>) -> PyResult<Contents> {
         let _turn = self.turn(py, false)?;
         let state = self.state();
-        let Contents { buffer, origin } = state.contents.clone();
+        let Contents { buffer, mut origin } = state.contents.clone();
+        if let Origin::Cuda(OnDevice { memory, .. }) = &mut origin {
+            *memory = memory.clone().with_guard(Arc::clone(&state.exports));
+        }
         Ok(Contents {
             buffer: buffer.with_guard(Arc::clone(&state.exports)),
             origin,
@@ -274,6 +300,16 @@ impl Block {
     /// Marks the block as a view of another, whose memory it must never leave.
     pub fn forbid_moving(&self) {
         self.state().is_view = true;
+    }
+
+    /// Whether the memory belongs to another storage or library.
+    pub fn is_borrowed(&self) -> bool {
+        let state = self.state();
+        state.is_view
+            || matches!(
+                state.contents.origin,
+                Origin::Borrowed(_) | Origin::Cuda(OnDevice { ours: false, .. })
+            )
     }
 
     /// Keeps the present memory for as long as the block lives, even if it moves.
@@ -302,8 +338,7 @@ impl Turn<'_> {
         let exported = Arc::strong_count(&self.block.state().exports) > 1;
         let refuse = |reason| Err(error::buffer(py, format!("cannot {action}: {reason}")));
         let held_elsewhere = || present.region().is_some_and(|region| !region.is_private());
-        let is_view = self.block.state().is_view;
-        if is_view || matches!(present.origin, Origin::Borrowed(_)) {
+        if self.block.is_borrowed() {
             return refuse("its memory is borrowed; clone() gives a storage that can move");
         }
         if exported {

@@ -39,15 +39,21 @@ impl Storage {
         let contents = if source.place() == Place::Meta {
             Contents::zeroed(py, len, Place::Meta)?
         } else {
-            let source = source.data(py)?;
+            let (place, source) = (source.place(), source.values(py)?);
             Contents::filled(py, len, |out| {
-                parallel::cast(
+                let cast = if out.is_fresh() {
+                    parallel::cast_to_fresh
+                } else {
+                    parallel::cast
+                };
+                cast(
                     self.dtype,
                     &source.as_slice()[..count * self.dtype.size()],
                     to,
                     out,
                 )
             })?
+            .delivered_to(py, place)?
         };
         TypedStorage::wrap(&UntypedStorage::create(py, contents)?, to)
     }
@@ -66,7 +72,7 @@ impl Storage {
             )));
         }
         block.write(py, |bytes| {
-            let mut source = self.block.read(py)?;
+            let mut source = self.block.contents().values(py)?;
             let count = source.len() / self.dtype.size();
             if count.checked_mul(to.size()) != Some(bytes.len()) {
                 return Err(PyValueError::new_err(format!(

@@ -5,12 +5,13 @@ use pyo3::types::PyDict;
 use tensorkeep_kernels::parallel;
 
 use super::block::{Contents, Origin, bulk};
+use super::exchange::borrow_contents;
+use super::on_device::transfer;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, call_python, error, scalar};
 use crate::device::Place;
 use crate::dtype;
-use crate::memory::borrow_bytes;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -51,6 +52,11 @@ impl Storage {
         }
         turn.relocate(py, "resize the storage", |present| {
             let resized = Contents::zeroed(py, len, present.place())?;
+            if let Place::Cuda(_) = present.place() {
+                let kept =
+                    |contents: &Contents| contents.clone().slice(py, 0..len.min(present.len()));
+                return transfer(py, &kept(present)?, &kept(&resized)?, false).map(|()| resized);
+            }
             let kept = resized.buffer.len().min(present.buffer.len());
             // SAFETY: nothing else refers to the new memory yet.
             let target = unsafe { resized.buffer.as_mut_slice() }.unwrap_or_default();
@@ -100,19 +106,20 @@ impl Storage {
 
     /// The address of the first byte; 0 if there is none.
     fn data_ptr(&self) -> usize {
-        let buffer = self.block.contents().buffer;
-        if buffer.is_empty() {
-            0
-        } else {
-            buffer.as_ptr().expose_provenance()
+        let contents = self.block.contents();
+        match &contents.origin {
+            Origin::Cuda(on_device) => on_device.memory.address() as usize,
+            _ if contents.buffer.is_empty() => 0,
+            _ => contents.buffer.as_ptr().expose_provenance(),
         }
     }
 
     fn resizable(&self) -> bool {
-        matches!(
-            self.block.contents().origin,
-            Origin::Owned | Origin::Meta { .. }
-        )
+        match self.block.contents().origin {
+            Origin::Mapped | Origin::Shared { .. } => false,
+            Origin::Meta { .. } => true,
+            _ => !self.block.is_borrowed(),
+        }
     }
 
     /// Copies the bytes of `src`, a storage or any contiguous array of the same size in bytes.
@@ -122,11 +129,10 @@ impl Storage {
         src: &Object<'py>,
         non_blocking: Option<bool>,
     ) -> PyResult<Bound<'py, Self>> {
-        let _ = non_blocking;
         let (py, block) = (slf.py(), &slf.get().block);
         let source = match src.cast::<Self>() {
             Ok(storage) => storage.get().block.contents(),
-            Err(_) => Contents::owned(borrow_bytes(src)?),
+            Err(_) => borrow_contents(src)?,
         };
         let len = source.len();
         let check = |own: usize| {
@@ -137,6 +143,13 @@ impl Storage {
             })
         };
         check(block.len())?;
+        if let (Place::Cuda(_), _) | (Place::Cpu, Place::Cuda(_)) = (block.place(), source.place())
+        {
+            let (_turn, target) = (block.turn(py, false)?, block.contents());
+            check(target.len())?;
+            transfer(py, &source, &target, non_blocking == Some(true))?;
+            return Ok(slf.clone());
+        }
         block.write(py, |target| {
             check(target.len())?;
             let mut source = source.data(py)?;
@@ -151,11 +164,7 @@ impl Storage {
     /// A copy in new, private memory.
     #[pyo3(name = "clone")]
     fn duplicate<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        let (py, contents) = (slf.py(), slf.get().block.contents());
-        if contents.place() == Place::Meta {
-            return Self::sibling(slf, contents);
-        }
-        Self::sibling(slf, Contents::copy_of(py, contents.data(py)?.as_slice())?)
+        Self::sibling(slf, slf.get().block.contents().duplicate(slf.py())?)
     }
 
     /// An empty storage of the same class, dtype and device.

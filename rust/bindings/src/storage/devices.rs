@@ -2,23 +2,50 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use tensorkeep_cuda::pinned;
+use tensorkeep_kernels::parallel;
 
-use super::block::Contents;
+use super::block::{Contents, bulk};
+use super::on_device::transfer;
 use super::{Storage, error};
+use crate::cuda;
 use crate::device::{Device, Place};
 
 type Object<'py> = Bound<'py, PyAny>;
 
 impl Storage {
-    fn moved_to<'py>(slf: &Bound<'py, Self>, place: Place) -> PyResult<Object<'py>> {
-        let block = &slf.get().block;
-        match (block.place(), place) {
-            (Place::Meta, Place::Cpu) => Err(error::no_data()),
-            (Place::Cpu, Place::Meta) => {
-                Self::sibling(slf, Contents::zeroed(slf.py(), block.len(), place)?)
+    fn moved_to<'py>(
+        slf: &Bound<'py, Self>,
+        place: Place,
+        non_blocking: bool,
+    ) -> PyResult<Object<'py>> {
+        let (py, source) = (slf.py(), slf.get().block.contents());
+        let target = match (source.place(), place) {
+            (from, to) if from == to => return Ok(slf.clone().into_any()),
+            (Place::Meta, _) => return Err(error::no_data()),
+            (_, Place::Meta) => {
+                return Self::sibling(slf, Contents::zeroed(py, source.len(), place)?);
             }
-            _ => Ok(slf.clone().into_any()),
-        }
+            (_, Place::Cuda(device)) => Contents::allocate_on(py, device, source.len())?,
+            (Place::Cuda(device), _) if non_blocking => Contents::pinned(py, device, source.len())?,
+            _ => return Self::sibling(slf, Contents::owned(source.values(py)?)),
+        };
+        transfer(py, &source, &target, non_blocking)?;
+        Self::sibling(slf, target)
+    }
+}
+
+/// The CUDA device that an argument names: the current one for `None`.
+fn cuda_device(py: Python<'_>, device: Option<&Object<'_>>) -> PyResult<tensorkeep_cuda::Device> {
+    match device.map(Device::from_python).transpose()? {
+        Some(Device {
+            kind: "cuda",
+            index,
+        }) => cuda::device(py, index.map(usize::from)),
+        Some(other) => Err(error::runtime(format!(
+            "expected a CUDA device, not '{other}'"
+        ))),
+        None => cuda::device(py, None),
     }
 }
 
@@ -30,8 +57,8 @@ impl Storage {
     }
 
     #[getter]
-    fn is_cuda(&self) -> bool {
-        self.location().kind == "cuda"
+    pub(super) fn is_cuda(&self) -> bool {
+        matches!(self.block.place(), Place::Cuda(_))
     }
 
     #[getter]
@@ -43,58 +70,75 @@ impl Storage {
         self.location().index
     }
 
+    /// The storage on `device`: itself if it is there, and otherwise a copy.
     #[pyo3(signature = (*, device, non_blocking=false))]
     fn to<'py>(
         slf: &Bound<'py, Self>,
         device: &Object<'py>,
         non_blocking: bool,
     ) -> PyResult<Object<'py>> {
-        let _ = non_blocking;
-        Self::moved_to(slf, Place::from_python(Some(device))?)
+        Self::moved_to(slf, Place::from_python(Some(device))?, non_blocking)
     }
 
     fn cpu<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        Self::moved_to(slf, Place::Cpu)
+        Self::moved_to(slf, Place::Cpu, false)
     }
 
     #[pyo3(signature = (device=None, non_blocking=false))]
     fn cuda<'py>(
         slf: &Bound<'py, Self>,
-        device: Option<Object<'py>>,
+        device: Option<&Object<'py>>,
         non_blocking: bool,
     ) -> PyResult<Object<'py>> {
-        let _ = (device, non_blocking);
-        Self::moved_to(slf, Place::named("cuda")?)
+        Self::moved_to(
+            slf,
+            Place::Cuda(cuda_device(slf.py(), device)?),
+            non_blocking,
+        )
     }
 
     #[pyo3(signature = (device=None, non_blocking=false))]
-    fn hpu<'py>(
-        slf: &Bound<'py, Self>,
-        device: Option<Object<'py>>,
-        non_blocking: bool,
-    ) -> PyResult<Object<'py>> {
+    fn hpu(&self, device: Option<&Object<'_>>, non_blocking: bool) -> PyResult<()> {
         let _ = (device, non_blocking);
-        Self::moved_to(slf, Place::named("hpu")?)
+        Err(Place::unsupported("hpu"))
     }
 
-    fn mps<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        Self::moved_to(slf, Place::named("mps")?)
+    fn mps(&self) -> PyResult<()> {
+        Err(Place::unsupported("mps"))
     }
 
+    /// Whether any library has pinned the memory for CUDA. Never initialises CUDA.
     #[pyo3(signature = (device=None))]
-    fn is_pinned(&self, device: Option<Object<'_>>) -> bool {
-        let _ = device;
-        false
+    fn is_pinned(&self, device: Option<&Object<'_>>) -> PyResult<bool> {
+        let kind = device
+            .map(Device::from_python)
+            .transpose()?
+            .map(|device| device.kind);
+        Ok(kind.is_none_or(|kind| kind == "cuda")
+            && pinned::is_pinned(&self.block.contents().buffer))
     }
 
+    /// The storage in pinned memory: itself if it is pinned, and otherwise a copy.
     #[pyo3(signature = (device=None))]
-    fn pin_memory(&self, device: Option<Object<'_>>) -> PyResult<()> {
-        let _ = device;
-        Err(match self.block.place() {
-            Place::Meta => PyTypeError::new_err("only CPU memory can be pinned"),
-            Place::Cpu => error::runtime(
-                "pinning memory needs CUDA, which tensorkeep storages do not support",
-            ),
-        })
+    fn pin_memory<'py>(
+        slf: &Bound<'py, Self>,
+        device: Option<&Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (py, this) = (slf.py(), slf.get());
+        if this.block.place() != Place::Cpu {
+            return Err(PyTypeError::new_err("only CPU memory can be pinned"));
+        }
+        let (device, source) = (cuda_device(py, device)?, this.block.read(py)?);
+        if pinned::is_pinned(&source) {
+            return Ok(slf.clone().into_any());
+        }
+        let copy = Contents::pinned(py, device, source.len())?;
+        // SAFETY: nothing else refers to the new memory yet.
+        let target = unsafe { copy.buffer.as_mut_slice() }.unwrap_or_default();
+        bulk(py, source.len(), || {
+            parallel::copy(source.as_slice(), target)
+        })?
+        .map_err(error::runtime)?;
+        Self::sibling(slf, copy)
     }
 }

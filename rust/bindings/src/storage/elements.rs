@@ -8,8 +8,10 @@ use pyo3::types::slice::PySliceIndices;
 use tensorkeep_kernels::{interrupt, parallel};
 
 use super::block::{Block, bulk};
+use super::on_device;
 use super::typed::TypedStorage;
 use super::{Storage, error, scalar};
+use crate::cuda::{OrRaise, on_stream};
 use crate::device::Place;
 
 /// How many elements a strided assignment writes between looks for Ctrl-C.
@@ -39,8 +41,19 @@ impl Storage {
     }
 
     pub(super) fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Object<'py>> {
-        let buffer = self.block.read(py)?;
-        scalar::item(py, buffer.as_slice(), self.dtype, self.position(index)?)?
+        let contents = self.block.contents();
+        let (buffer, position) = if let Place::Cuda(_) = contents.place() {
+            let start = self.position(index)? * self.dtype.size();
+            (
+                contents
+                    .slice(py, start..start + self.dtype.size())?
+                    .values(py)?,
+                0,
+            )
+        } else {
+            (contents.data(py)?, self.position(index)?)
+        };
+        scalar::item(py, buffer.as_slice(), self.dtype, position)?
             .ok_or_else(|| self.out_of_range(index))
     }
 
@@ -59,10 +72,8 @@ impl Storage {
             slice.start as usize,
             if count == 1 { 1 } else { slice.step as usize },
         );
-        self.block.write(py, |bytes| {
-            let span = bytes.get_mut(start * width..(start + (count - 1) * step + 1) * width);
-            let span = span
-                .ok_or_else(|| PyIndexError::new_err("the storage shrank during the assignment"))?;
+        let range = start * width..(start + (count - 1) * step + 1) * width;
+        let scatter = |span: &mut [u8]| {
             bulk(py, span.len(), || {
                 if step == 1 && elements.len() == width && count > 1 {
                     return parallel::fill(span, elements);
@@ -78,6 +89,21 @@ impl Storage {
                 Ok(())
             })?
             .map_err(error::runtime)
+        };
+        if self.is_cuda() {
+            let (_turn, contents) = (self.block.turn(py, false)?, self.block.contents());
+            if let Some(memory) = contents.device_memory(py)? {
+                let span = memory.slice(range).or_raise(py)?;
+                if step > 1 || elements.len() > width {
+                    return on_device::edit(py, &span, scatter);
+                }
+                on_device::check_writable(py, &span)?;
+                return on_stream(py, span.device(), |stream| stream.fill(&span, elements));
+            }
+        }
+        self.block.write(py, |bytes| {
+            let shrank = || PyIndexError::new_err("the storage shrank during the assignment");
+            scatter(bytes.get_mut(range).ok_or_else(shrank)?)
         })
     }
 }
@@ -95,7 +121,7 @@ impl Storage {
         let buffer = if self.size() == 0 {
             Default::default()
         } else {
-            self.block.read(py)?
+            self.block.contents().values(py)?
         };
         scalar::list(py, buffer.as_slice(), self.dtype)
     }
@@ -126,7 +152,7 @@ impl Storage {
         let summary = format!(
             "[{}({dtype}device={}) of size {size}]",
             slf.get_type().fully_qualified_name()?,
-            this.location().kind
+            this.location()
         );
         if this.block.place() == Place::Meta
             || !(this.dtype.is_castable() || this.dtype.is_quantized())

@@ -10,6 +10,7 @@ use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
 use super::block::{Contents, Origin};
+use super::cuda_exchange::hand_over;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, call_python, error};
@@ -33,7 +34,10 @@ pub fn as_storage<'py>(obj: &Object<'py>) -> PyResult<Bound<'py, TypedStorage>> 
         buffer,
         dtype,
         anchor,
-    } = borrow(obj)?;
+    } = match borrow(obj) {
+        Ok(borrowed) => borrowed,
+        Err(refusal) => return borrow_from_cuda(obj, refusal),
+    };
     let dtype = dtype.ok_or_else(|| {
         PyTypeError::new_err(
             "the elements have no tensorkeep dtype, or are not in this machine's byte order",
@@ -49,6 +53,24 @@ pub fn as_storage<'py>(obj: &Object<'py>) -> PyResult<Bound<'py, TypedStorage>> 
     TypedStorage::wrap(&UntypedStorage::create(obj.py(), contents)?, dtype)
 }
 
+/// The second try, for an object whose memory is not on the host.
+fn borrow_from_cuda<'py>(obj: &Object<'py>, refusal: PyErr) -> PyResult<Bound<'py, TypedStorage>> {
+    call_python(obj.py(), "cuda", "as_storage", (obj,))?
+        .cast_into()
+        .map_err(|_| refusal)
+}
+
+/// The bytes of any contiguous array, for the length of one call.
+pub fn borrow_contents(obj: &Object<'_>) -> PyResult<Contents> {
+    borrow_bytes(obj).map(Contents::owned).or_else(|refusal| {
+        Ok(borrow_from_cuda(obj, refusal)?
+            .as_super()
+            .get()
+            .block
+            .contents())
+    })
+}
+
 /// A storage that takes over a buffer nobody else uses, and so may leave it when it moves.
 #[pyfunction]
 pub fn _adopt<'py>(buffer: &Object<'py>) -> PyResult<Bound<'py, UntypedStorage>> {
@@ -61,19 +83,21 @@ impl Storage {
     }
 
     /// torch writes through read-only memory, and its kernels assume alignment.
-    fn check_fit_for_torch(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<()> {
-        if !buffer.is_writable() {
+    fn check_fit_for_torch(&self, py: Python<'_>, contents: &Contents) -> PyResult<()> {
+        let (writable, address) = match contents.device_memory(py)? {
+            Some(memory) => (memory.is_writable(), memory.address() as usize),
+            None => (
+                contents.buffer.is_writable(),
+                contents.buffer.as_ptr().addr(),
+            ),
+        };
+        if !writable {
             return Err(error::buffer(
                 py,
                 "torch cannot keep memory read-only; clone() the storage first",
             ));
         }
-        if !buffer.is_empty()
-            && !buffer
-                .as_ptr()
-                .addr()
-                .is_multiple_of(self.dtype.swap_width())
-        {
+        if contents.len() > 0 && !address.is_multiple_of(self.dtype.swap_width()) {
             return Err(error::buffer(
                 py,
                 format!(
@@ -106,16 +130,25 @@ impl Storage {
     }
 
     /// A one-dimensional tensor over the same memory.
-    fn to_torch<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        let buffer = self.exported(py)?;
-        self.check_fit_for_torch(py, &buffer)?;
+    fn to_torch<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        let (py, this) = (slf.py(), slf.get());
         // A quantized tensor without a scale would crash torch.
-        if self.dtype.is_quantized() {
+        if this.dtype.is_quantized() {
             return Err(PyTypeError::new_err(
                 "a quantized tensor needs a scale; untyped().to_torch() gives the bytes",
             ));
         }
-        self.view(py, "to_torch", buffer)
+        let contents = this.block.export(py)?;
+        this.check_fit_for_torch(py, &contents)?;
+        if this.is_cuda() {
+            return call_python(
+                py,
+                "cuda",
+                "to_torch",
+                (slf, dtype::to_python(py, this.dtype)),
+            );
+        }
+        this.view(py, "to_torch", contents.data(py)?)
     }
 
     /// # Safety
@@ -145,32 +178,42 @@ impl Storage {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Object<'py>> {
-        if stream.is_some_and(|stream| stream != -1)
-            || dl_device.is_some_and(|device| device != dlpack::CPU_DEVICE)
-        {
+        let (mut contents, own) = (self.block.export(py)?, self.__dlpack_device__(py)?);
+        let wanted = dl_device.unwrap_or(own);
+        if wanted != own && (wanted != dlpack::CPU_DEVICE || copy == Some(false)) {
             return Err(PyBufferError::new_err(
-                "a CPU storage is exported to the CPU only, without a stream",
+                "a storage is exported to its own device, or as a copy to the CPU",
             ));
         }
-        let (mut buffer, copied) = (self.exported(py)?, copy == Some(true));
-        if copied {
-            buffer = Contents::copy_of(py, buffer.as_slice())?.buffer;
+        if wanted == dlpack::CPU_DEVICE && stream.is_some_and(|stream| stream != -1) {
+            return Err(PyBufferError::new_err(
+                "CPU memory is exported without a stream",
+            ));
         }
-        if let Err(unfit) = self.check_fit_for_torch(py, &buffer)
+        let copied = copy == Some(true) || wanted != own;
+        if wanted != own {
+            contents = Contents::owned(contents.values(py)?);
+        } else if copied {
+            contents = contents.duplicate(py)?;
+        }
+        if let Err(unfit) = self.check_fit_for_torch(py, &contents)
             && call_python(py, "interop", "called_by_torch", ())?.is_truthy()?
         {
             return Err(unfit);
         }
-        dlpack::export(
-            py,
-            buffer,
-            self.dtype,
-            max_version.is_some_and(|(major, _)| major >= 1),
-            copied,
-        )
+        let versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        let Some(memory) = contents.device_memory(py)? else {
+            return dlpack::export(py, contents.data(py)?, self.dtype, versioned, copied);
+        };
+        hand_over(py, memory, stream)?;
+        dlpack::export_cuda(py, memory.clone(), self.dtype, versioned, copied)
     }
 
     fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
-        self.block.read(py).map(|_| dlpack::CPU_DEVICE)
+        let contents = self.block.contents();
+        match contents.device_memory(py)? {
+            Some(memory) => Ok(dlpack::cuda_device(memory)),
+            None => contents.data(py).map(|_| dlpack::CPU_DEVICE),
+        }
     }
 }

@@ -147,13 +147,18 @@ impl Storage {
 #[pymethods]
 impl Storage {
     fn is_shared(&self) -> bool {
-        matches!(self.block.contents().origin, Origin::Shared { .. })
+        matches!(
+            self.block.contents().origin,
+            Origin::Shared { .. } | Origin::Cuda(_)
+        )
     }
 
-    /// Moves the storage to shared memory, unless it is there already.
+    /// Moves the storage to shared memory, unless it is there already or on a CUDA device.
     fn share_memory_(slf: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        slf.get()
-            .share(slf.py(), default_access(), true, false, |_, _| true)?;
+        if !slf.get().is_cuda() {
+            slf.get()
+                .share(slf.py(), default_access(), true, false, |_, _| true)?;
+        }
         Ok(slf)
     }
 

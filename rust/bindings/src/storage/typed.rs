@@ -58,7 +58,7 @@ fn from_argument(argument: &Object<'_>, dtype: DType, place: Place) -> PyResult<
     if place == Place::Meta {
         Contents::zeroed(py, bytes.len(), place)
     } else {
-        Contents::copy_of(py, &bytes)
+        Contents::copy_of(py, &bytes)?.delivered_to(py, place)
     }
 }
 

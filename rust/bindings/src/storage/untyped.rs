@@ -8,7 +8,7 @@ use pyo3::types::slice::PySliceIndices;
 use pyo3::types::{PyDict, PyInt, PySlice, PyTuple, PyType};
 use tensorkeep_kernels::{DType, parallel};
 
-use super::block::{Block, Contents, Origin};
+use super::block::{Block, Contents};
 use super::elements::run;
 use super::{Storage, call_python, error, scalar};
 use crate::device::Place;
@@ -31,6 +31,10 @@ impl UntypedStorage {
     }
 
     pub fn create(py: Python<'_>, contents: Contents) -> PyResult<Bound<'_, Self>> {
+        if let Place::Cuda(_) = contents.place() {
+            // `multiprocessing` learns to send it by handle.
+            py.import("tensorkeep._storage.sharing")?;
+        }
         Bound::new(py, Self::over(Block::new(contents)))
     }
 }
@@ -69,7 +73,12 @@ fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
             sequence.get_type()
         ))
     })?;
-    let contents = Contents::zeroed(py, len, place)?;
+    let written_on = if place == Place::Meta {
+        place
+    } else {
+        Place::Cpu
+    };
+    let contents = Contents::zeroed(py, len, written_on)?;
     // SAFETY: nothing else refers to the new memory yet.
     for (index, target) in unsafe { contents.buffer.as_mut_slice() }
         .into_iter()
@@ -79,7 +88,7 @@ fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
         py.check_signals()?;
         *target = byte(&sequence.get_item(index)?)?;
     }
-    Ok(contents)
+    contents.delivered_to(py, place)
 }
 
 /// A copy of `count` elements of `buffer` from byte `offset`, in this machine's byte order.
@@ -207,19 +216,11 @@ impl UntypedStorage {
         let slice = index.cast::<PySlice>().map_err(|_| {
             PyTypeError::new_err(format!("cannot index a storage with {}", index.get_type()))
         })?;
-        let Contents { buffer, origin } = this.block.export(py)?;
+        let whole = this.block.export(py)?;
         let PySliceIndices {
             start, slicelength, ..
-        } = contiguous(slice, buffer.len())?;
-        let buffer = buffer
-            .slice(start as usize..start as usize + slicelength)
-            .unwrap_or_default();
-        let origin = if matches!(origin, Origin::Owned | Origin::Mapped) {
-            Origin::Borrowed(None)
-        } else {
-            origin
-        };
-        let slice = Block::new(Contents { buffer, origin });
+        } = contiguous(slice, whole.len())?;
+        let slice = Block::new(whole.slice(py, start as usize..start as usize + slicelength)?);
         slice.forbid_moving();
         Ok(Bound::new(py, Self::over(slice))?.into_any())
     }

@@ -2,8 +2,10 @@
 
 mod compare;
 mod load;
+mod parts;
 mod verify;
 
 pub use compare::{Difference, compare};
 pub use load::{Request, load, map, read_into};
+pub use parts::{ReadPart, read_in_parts};
 pub use verify::{Verdict, verify};

@@ -1,0 +1,61 @@
+//! CUDA's errors in Python, and the device and stream that the caller is working on.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use tensorkeep_cuda::{Device, Error, Stream};
+
+use crate::storage::error;
+
+const GLUE: &str = "tensorkeep._storage.cuda";
+
+/// Turns the result of a CUDA call into Python's.
+pub trait OrRaise<T> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for Result<T, Error> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T> {
+        self.map_err(|cause| {
+            if cause.is_out_of_memory() {
+                error::memory(py, cause)
+            } else {
+                error::runtime(cause)
+            }
+        })
+    }
+}
+
+/// The device with this index, or else the caller's current one.
+pub fn device(py: Python<'_>, index: Option<usize>) -> PyResult<Device> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let index = match index {
+        None => CURRENT
+            .import(py, GLUE, "current_device")?
+            .call0()?
+            .extract()?,
+        index => index,
+    };
+    // The first call starts the driver, which takes a while.
+    py.detach(|| index.map_or_else(Device::current, Device::new))
+        .or_raise(py)
+}
+
+/// The stream on which the caller queues work for `device`.
+pub fn stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let handle = CURRENT
+        .import(py, GLUE, "current_stream")?
+        .call1((device.ordinal(),))?;
+    // SAFETY: it is the default stream or one of torch's, which are never destroyed.
+    Ok(unsafe { Stream::from_handle(device, handle.extract()?) })
+}
+
+/// Runs `work` with the caller's stream and without the GIL.
+pub fn on_stream<T: Send>(
+    py: Python<'_>,
+    device: Device,
+    work: impl FnOnce(Stream) -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    let stream = stream(py, device)?;
+    py.detach(|| work(stream)).or_raise(py)
+}

@@ -1,0 +1,175 @@
+//! CUDA memory to and from other libraries and processes.
+
+use std::sync::Arc;
+
+use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+use tensorkeep_cuda::{DeviceBuffer, Stream, ipc};
+
+use super::on_device::{OnDevice, torch_extent};
+use super::typed::TypedStorage;
+use super::untyped::UntypedStorage;
+use super::{Storage, call_python, error};
+use crate::cuda::{self, OrRaise, on_stream};
+use crate::dlpack;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// The memory of a CUDA storage, once the caller's stream has done its queued work. The storage
+/// cannot move while the result lives. `None` for any other object.
+pub fn settled_device_memory(obj: &Object<'_>) -> PyResult<Option<DeviceBuffer>> {
+    let (py, Ok(storage)) = (obj.py(), obj.cast::<Storage>()) else {
+        return Ok(None);
+    };
+    let memory = storage.get().block.export(py)?.device_memory(py)?.cloned();
+    if let Some(memory) = &memory {
+        on_stream(py, memory.device(), Stream::synchronize)?;
+    }
+    Ok(memory)
+}
+
+/// Makes a DLPack consumer's stream wait for the caller's.
+pub fn hand_over(py: Python<'_>, memory: &DeviceBuffer, consumer: Option<i64>) -> PyResult<()> {
+    let handle = match consumer {
+        Some(-1) => return Ok(()),
+        None => Stream::LEGACY,
+        Some(handle @ 1..) => handle as usize,
+        Some(other) => {
+            return Err(PyValueError::new_err(format!(
+                "DLPack has no CUDA stream {other}; the default stream is 1"
+            )));
+        }
+    };
+    // SAFETY: DLPack makes the consumer answer for its stream.
+    let consumer = unsafe { Stream::from_handle(memory.device(), handle) };
+    on_stream(py, memory.device(), |ours| consumer.wait_for(ours))
+}
+
+/// A storage over all that a capsule's tensor spans, with the tensor's shape and strides.
+type Borrowed<'py> = (Bound<'py, TypedStorage>, Vec<usize>, Vec<usize>);
+
+/// `None`, with the capsule left unused, unless it holds CUDA memory.
+#[pyfunction]
+fn _borrow_cuda<'py>(capsule: &Object<'py>) -> PyResult<Option<Borrowed<'py>>> {
+    let Some(tensor) = dlpack::import_cuda(capsule)? else {
+        return Ok(None);
+    };
+    let borrowed = OnDevice {
+        memory: tensor.memory,
+        ours: false,
+        anchor: None,
+    };
+    let untyped = UntypedStorage::create(capsule.py(), borrowed.into())?;
+    Ok(Some((
+        TypedStorage::wrap(&untyped, tensor.dtype)?,
+        tensor.shape,
+        tensor.strides,
+    )))
+}
+
+/// A storage over the memory of a torch CUDA storage.
+#[pyfunction]
+fn _borrow_torch_cuda<'py>(storage: &Object<'py>) -> PyResult<Bound<'py, UntypedStorage>> {
+    let (py, extent @ (index, address, len)) = (storage.py(), torch_extent(storage)?);
+    let (device, owner) = (cuda::device(py, Some(index))?, storage.clone().unbind());
+    let borrowed = OnDevice {
+        // SAFETY: torch keeps these bytes until the storage dies or moves, which the anchor notices.
+        memory: unsafe { DeviceBuffer::from_foreign(device, address, len, true, owner) },
+        ours: false,
+        anchor: Some(Arc::new((storage.clone().unbind(), extent))),
+    };
+    UntypedStorage::create(py, borrowed.into())
+}
+
+/// The handle of the allocation that holds a storage, and the offset in it.
+#[pyfunction]
+fn _export_cuda<'py>(storage: &Object<'py>) -> PyResult<(Bound<'py, PyBytes>, usize)> {
+    let memory = settled_device_memory(storage)?;
+    let memory = memory.ok_or_else(|| error::runtime("only a CUDA storage has a CUDA handle"))?;
+    if !memory.is_writable() {
+        return Err(PyBufferError::new_err(
+            "another process cannot keep memory read-only",
+        ));
+    }
+    let (handle, offset) = ipc::export(&memory).map_err(|cause| {
+        error::runtime(format!(
+            "cannot send this CUDA memory; if it was received or borrowed, send a clone(): {cause}"
+        ))
+    })?;
+    Ok((PyBytes::new(storage.py(), &handle), offset))
+}
+
+/// A storage over another process's memory. `lease` is dropped once that is closed again.
+#[pyfunction]
+fn _open_cuda<'py>(
+    device: usize,
+    handle: &[u8],
+    offset: usize,
+    len: usize,
+    lease: Object<'py>,
+) -> PyResult<Bound<'py, UntypedStorage>> {
+    let py = lease.py();
+    let handle = handle
+        .try_into()
+        .map_err(|_| error::runtime("not a tensorkeep CUDA handle"))?;
+    let whole = ipc::open(cuda::device(py, Some(device))?, handle).or_raise(py)?;
+    let memory = whole
+        .slice(offset..offset.saturating_add(len))
+        .or_raise(py)?;
+    let memory = memory.with_guard(lease.unbind());
+    UntypedStorage::create(
+        py,
+        OnDevice {
+            memory,
+            ours: false,
+            anchor: None,
+        }
+        .into(),
+    )
+}
+
+#[pymethods]
+impl Storage {
+    /// The arguments of `_new_shared_cuda`. The memory is kept until the receiver is done with it.
+    fn _share_cuda_<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        call_python(slf.py(), "cuda_sharing", "share", (slf,))
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (*args))]
+    fn _new_shared_cuda<'py>(args: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
+        call_python(args.py(), "cuda_sharing", "receive", args)
+    }
+
+    /// Tells the sender that a handle will not be opened.
+    #[staticmethod]
+    fn _release_ipc_counter_cuda(handle: &Object<'_>, offset: usize) -> PyResult<()> {
+        call_python(handle.py(), "cuda_sharing", "decline", (handle, offset)).map(drop)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (handle, offset, **_options))]
+    fn _release_ipc_counter(
+        handle: &Object<'_>,
+        offset: usize,
+        _options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<()> {
+        Self::_release_ipc_counter_cuda(handle, offset)
+    }
+}
+
+/// The index of the CUDA device that `device` means. Fails if there is none.
+#[pyfunction]
+fn _cuda_index(device: &Object<'_>) -> PyResult<usize> {
+    let index = crate::device::Device::from_python(device)?.index;
+    Ok(cuda::device(device.py(), index.map(usize::from))?.ordinal())
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(_borrow_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(_borrow_torch_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(_cuda_index, module)?)?;
+    module.add_function(wrap_pyfunction!(_export_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(_open_cuda, module)?)
+}

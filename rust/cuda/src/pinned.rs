@@ -1,0 +1,65 @@
+//! Host memory that devices copy from and to directly.
+
+use tensorkeep_buffer::Buffer;
+
+use crate::{Device, Result, api};
+
+/// Releasing pinned memory waits for every device, since a copy may still be using it.
+enum Pin {
+    Allocated(Device, usize),
+    Registered(Device, Buffer),
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        Device::settle_all();
+        let _ = match self {
+            Self::Allocated(device, address) => {
+                let ptr = std::ptr::with_exposed_provenance(*address);
+                // SAFETY: the allocation is ours, and nothing uses it any more.
+                device.enter(|api| unsafe { api.free_host(ptr) })
+            }
+            Self::Registered(device, memory) => {
+                // SAFETY: we registered this address, and it is still mapped.
+                device.enter(|api| unsafe { api.unregister_host(memory.as_ptr()) })
+            }
+        };
+    }
+}
+
+/// `len` bytes of arbitrary contents, pinned for all devices through the context of `device`.
+pub fn allocate(device: Device, len: usize) -> Result<Buffer> {
+    if len == 0 {
+        return Ok(Buffer::default());
+    }
+    let mut ptr = std::ptr::null_mut();
+    // SAFETY: the driver writes one pointer.
+    device.enter(|api| unsafe { api.allocate_host(&raw mut ptr, len, api::HOST_PORTABLE) })?;
+    let pin = Pin::Allocated(device, ptr.expose_provenance());
+    // SAFETY: the driver has mapped `len` writable bytes, until `pin` is dropped.
+    Ok(unsafe { Buffer::from_foreign(ptr, len, true, pin) })
+}
+
+/// The same memory, pinned where it is for as long as the result or a slice of it lives.
+pub fn register(device: Device, memory: &Buffer) -> Result<Buffer> {
+    // SAFETY: the bytes are mapped, and the pin keeps them so.
+    device.enter(|api| unsafe {
+        api.register_host(memory.as_ptr(), memory.len(), api::HOST_PORTABLE)
+    })?;
+    Ok(memory
+        .clone()
+        .with_guard(Pin::Registered(device, memory.clone())))
+}
+
+/// Whether any library has pinned the memory. Never initialises CUDA.
+pub fn is_pinned(memory: &Buffer) -> bool {
+    let (address, mut kind) = (memory.as_ptr().addr() as u64, 0);
+    let ask = |device: &Device| {
+        // SAFETY: this attribute is one integer. An address that CUDA does not know is an error.
+        device.enter(|api| unsafe {
+            api.attribute(&raw mut kind, api::ATTRIBUTE_MEMORY_TYPE, address)
+        })
+    };
+    let known = !memory.is_empty() && matches!(Device::active().first().map(ask), Some(Ok(())));
+    known && kind == api::MEMORY_TYPE_HOST
+}

@@ -1,0 +1,118 @@
+//! A ring of pinned buffers, through which threads stream bytes to and from a device.
+//!
+//! Each slot has a stream of its own, so one slot's transfer overlaps the filling of the next.
+//! These streams wait for no other: the caller first waits for the work that must come before.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Mutex, PoisonError};
+
+use tensorkeep_buffer::Buffer;
+use tensorkeep_buffer::fork::PerProcess;
+
+use crate::{Device, DeviceBuffer, Error, Result, Stream, pinned};
+
+/// The most bytes that one transfer takes.
+pub const SLOT_SIZE: usize = 2 << 20;
+/// With this many slots in flight, a thread waits for the oldest rather than add another.
+const MOST_IN_FLIGHT: usize = 8;
+
+/// The slots that no thread holds, least recently used first.
+static RINGS: PerProcess<HashMap<Device, VecDeque<Slot>>> = PerProcess::new();
+
+struct Slot {
+    stream: Stream,
+    memory: Buffer,
+}
+
+/// Lends `work` the first `len` bytes of an idle slot, and its stream.
+fn with_slot<E: From<Error>>(
+    device: Device,
+    len: usize,
+    work: impl FnOnce(&mut [u8], Stream) -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    let mut rings = RINGS.lock();
+    let ring = rings.entry(device).or_default();
+    let is_full = ring.len() >= MOST_IN_FLIGHT;
+    let oldest = ring.pop_front_if(|slot| is_full || slot.stream.is_idle().unwrap_or(true));
+    drop(rings);
+    let slot = match oldest {
+        Some(slot) => slot,
+        None => Slot {
+            memory: pinned::allocate(device, SLOT_SIZE)?,
+            stream: Stream::independent(device)?,
+        },
+    };
+    slot.stream.synchronize()?;
+    // SAFETY: this thread alone holds the slot, and its last transfer is done.
+    let bytes = unsafe { slot.memory.as_mut_slice() }.and_then(|bytes| bytes.get_mut(..len));
+    let result = match bytes {
+        Some(bytes) => work(bytes, slot.stream),
+        None => Err(Error::Invalid("a transfer is larger than a slot").into()),
+    };
+    RINGS.lock().entry(device).or_default().push_back(slot);
+    result
+}
+
+/// Copies device memory to ordinary memory of the same length.
+pub fn download(from: &DeviceBuffer, to: &mut [u8]) -> Result<()> {
+    (0..)
+        .step_by(SLOT_SIZE)
+        .zip(to.chunks_mut(SLOT_SIZE))
+        .try_for_each(|(start, part)| {
+            let source = from.slice(start..start + part.len())?;
+            with_slot(from.device(), part.len(), |staged, stream| {
+                stream.download(&source, staged)?;
+                part.copy_from_slice(staged);
+                Ok(())
+            })
+        })
+}
+
+/// Transfers to device memory that may still be under way. Dropping it waits for them.
+#[derive(Default)]
+pub struct Uploads {
+    /// The latest target of each stream used. Earlier ones are done: a slot is idle when lent.
+    in_flight: Mutex<Vec<(Stream, DeviceBuffer)>>,
+}
+
+impl Uploads {
+    /// Has `fill` write the bytes of `to`, at most [`SLOT_SIZE`], and starts their transfer.
+    pub fn start<E: From<Error>>(
+        &self,
+        to: DeviceBuffer,
+        fill: impl FnOnce(&mut [u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        with_slot(to.device(), to.len(), |staged, stream| {
+            fill(staged)?;
+            // SAFETY: the slot is not lent again before its stream is idle, and `in_flight` keeps
+            // the target until then.
+            let started = unsafe { stream.start_upload(staged, &to) };
+            let mut in_flight = self
+                .in_flight
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            in_flight.retain(|(other, _)| *other != stream);
+            in_flight.push((stream, to));
+            Ok(started?)
+        })
+    }
+
+    /// Waits until every transfer is done, even if one has failed.
+    pub fn finish(&mut self) -> Result<()> {
+        let in_flight = self
+            .in_flight
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner);
+        let mut outcome = Ok(());
+        for (stream, _target) in in_flight.drain(..) {
+            outcome = outcome.and(stream.synchronize());
+        }
+        outcome
+    }
+}
+
+impl Drop for Uploads {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}

@@ -1,0 +1,50 @@
+"""`pin_memory=True` pins the workers' arenas."""
+
+import pytest
+import torch
+from gpu import HAS_GPU
+
+import tensorkeep as tk
+from tensorkeep.data import StatefulDataLoader, _loader
+
+WIDTH = 1 << 17
+
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        return torch.full((WIDTH,), index // 2, dtype=torch.uint8)
+
+
+@pytest.fixture
+def loader(monkeypatch):
+    if not HAS_GPU:
+        # torch's step copies what is not pinned yet, which here it cannot tell.
+        monkeypatch.setattr(_loader, "_can_pin", lambda: True)
+        monkeypatch.setattr(torch.utils.data._utils.pin_memory, "pin_memory", lambda batch: batch)
+    return StatefulDataLoader(Rows(), batch_size=2, num_workers=1, pin_memory=True)
+
+
+def test_batches_arrive_pinned_in_slots_that_are_reused(loader):
+    addresses = set()
+    for index, batch in enumerate(loader):
+        assert tk.as_storage(batch).is_pinned()
+        assert (batch == index).all()
+        addresses.add(batch.data_ptr())
+    assert len(addresses) < 20
+
+
+def test_a_slot_is_not_reused_while_a_copy_of_it_is_queued(driver, loader):
+    stream, copies = driver.stream(), [tk.UntypedStorage(2 * WIDTH, device=0) for _ in range(40)]
+    for copy, batch in zip(copies, loader, strict=True):
+        stream.copy(copy, batch, "HtoD")
+    stream.synchronize()
+    assert [(copy[0], copy[-1]) for copy in copies] == [(index, index) for index in range(40)]
+
+
+def test_an_arena_that_cannot_be_pinned_still_delivers(double, loader):
+    double.fail("cuMemHostRegister_v2")
+    batches = [(int(batch[0, 0]), tk.as_storage(batch).is_pinned()) for batch in loader]
+    assert (batches[0], [value for value, _ in batches]) == ((0, False), list(range(40)))
