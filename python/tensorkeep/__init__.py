@@ -1,5 +1,7 @@
 """Fast, safe storage and checkpoints for machine-learning jobs."""
 
+import typing as _typing
+
 from tensorkeep import metrics, storage
 from tensorkeep._checkpoint.convert import convert
 from tensorkeep._checkpoint.diff import diff
@@ -17,7 +19,6 @@ from tensorkeep._checkpoint.reading import (
 from tensorkeep._checkpoint.saving import save
 from tensorkeep._checkpoint.trees import materialize_tensors, move_state_into
 from tensorkeep._checkpoint.verify import verify
-from tensorkeep._checkpointer.checkpointer import Checkpointer
 from tensorkeep._errors import (
     CheckpointError,
     ChecksumError,
@@ -106,6 +107,21 @@ from tensorkeep._storage.legacy import (
     QUInt8Storage,
     ShortStorage,
 )
+
+if _typing.TYPE_CHECKING:
+    from tensorkeep._checkpointer.checkpointer import Checkpointer
+else:
+    # Most programs never train, and should not pay for importing it.
+    def __getattr__(name):
+        if name != "Checkpointer":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tensorkeep._checkpointer.checkpointer import Checkpointer
+
+        return Checkpointer
+
+    def __dir__():
+        return [*globals(), "Checkpointer"]
+
 
 __all__ = [
     "BFloat16Storage",

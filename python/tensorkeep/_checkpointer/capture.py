@@ -28,6 +28,8 @@ def as_stateful(value: Any) -> Any:
     """The object whose `state_dict` and `load_state_dict` stand for the value, if there is one."""
     if type(value) in _PLAIN or type(value) in _CONTAINERS or isinstance(value, type):
         return None
+    if views.is_torch(value):
+        return None
     if views._is_instance(value, "torch.nn.parallel", "DistributedDataParallel"):
         # Without the wrapper's prefix, the names also fit a plain or a sharded model.
         return value.module

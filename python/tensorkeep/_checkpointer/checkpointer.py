@@ -234,8 +234,8 @@ class Checkpointer:
             raise FileNotFoundError(errno.ENOENT, "no checkpoint of this step", self.path(step))
         if failures:
             newest = next(iter(failures.values()))
-            cause = f"none of its {len(failures)} checkpoints can be read; the newest: {newest}"
-            raise CorruptCheckpointError(cause, self._folder.path) from newest
+            summary = f"none of its {len(failures)} checkpoints can be read; the newest: {newest}"
+            raise CorruptCheckpointError(summary, self._folder.path) from newest
         return None
 
     def wait(self) -> None:

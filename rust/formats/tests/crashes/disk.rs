@@ -44,6 +44,9 @@ struct File {
     sync_failed: bool,
 }
 
+/// What a power cut makes of bytes that were not synced.
+type Fate = fn(&[u8]) -> Vec<u8>;
+
 /// Names that are given to a file or removed, all at once or not at all.
 type Change = Vec<(String, Option<usize>)>;
 
@@ -83,7 +86,7 @@ impl State {
     /// Any of the unsynced changes to names may last, in any combination, and unsynced contents may
     /// be kept, lost, cut short or garbled.
     fn after_power_cut(&self) -> BTreeSet<Image> {
-        let fates: [fn(&[u8]) -> Vec<u8>; 4] = [
+        let fates: [Fate; 4] = [
             |bytes| bytes.to_vec(),
             |_| Vec::new(),
             |bytes| bytes[..bytes.len() / 2].to_vec(),
