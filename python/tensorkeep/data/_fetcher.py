@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
+from types import GeneratorType
 from typing import Any
 
-from tensorkeep.data import _datapipes, _randomness
+from tensorkeep.data import _datapipes, _randomness, _reshuffling
 from tensorkeep.data._indices import END
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Source
@@ -34,6 +36,9 @@ def _load(target: object, state: Any) -> None:
 
 class Fetcher:
     """Fetches from a map-style dataset."""
+
+    # Counted only where there is no sampler to keep the position.
+    fetched = 0
 
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
         self._source = source
@@ -78,19 +83,23 @@ class _IterableFetcher(Fetcher):
         super().__init__(source, epoch, worker_id, saved)
         self._moments = _randomness.Moments(epoch.key("dataset", worker_id), {}, saved.moments)
         self._ended = self._exhausted = False
-        self._fetched = 0
+        self.fetched = 0
         # Until it has run, a restored dataset may still report the position it had before.
         self._restored = None if saved.is_stateless else saved
         _datapipes.seed(source.dataset, epoch.shared_seed)
         with self._moments.at("open"):
             self._iterator: Iterator[Any] = iter(source.dataset)
+        self._samples = self._iterator
         _load(self._iterator, saved.iterator)
         if saved.ended or saved.exhausted:
             if not saved.is_stateless:
                 self._meet_end(saved)
         elif saved.is_stateless:
             self._replay(saved.fetched)
-        self._ended, self._exhausted, self._fetched = saved.ended, saved.exhausted, saved.fetched
+        elif saved.fetched and isinstance(self._iterator, GeneratorType):
+            watched = _reshuffling.watch(self._iterator, source.dataset)
+            self._samples = chain(watched, self._iterator)
+        self._ended, self._exhausted, self.fetched = saved.ended, saved.exhausted, saved.fetched
 
     def _meet_end(self, saved: FetcherState) -> None:
         """A generator function applies a loaded state only once it runs, so run it to its end."""
@@ -98,7 +107,7 @@ class _IterableFetcher(Fetcher):
             return
         # It had rewound itself before it was saved, and must be put back there.
         if not is_stateful(self._iterator):
-            self._iterator = iter(())
+            self._samples = self._iterator = iter(())
         _load(self._source.dataset, saved.dataset)
         _load(self._iterator, saved.iterator)
 
@@ -114,7 +123,7 @@ class _IterableFetcher(Fetcher):
                 )
 
     def _batch_name(self, number: int) -> tuple[int, ...]:
-        return self._worker_id, self._fetched
+        return self._worker_id, self.fetched
 
     def fetch(self, index: Any, number: int) -> Any:
         if self._ended or self._exhausted:
@@ -123,19 +132,19 @@ class _IterableFetcher(Fetcher):
         self._restored = None
         has_state = is_stateful(self._source.dataset) or is_stateful(self._iterator)
         try:
-            if self._fetched or has_state:
+            if self.fetched or has_state:
                 return super().fetch(index, number)
             with self._moments.at("first", unused_too=True):
                 return super().fetch(index, number)
         finally:
-            self._fetched += 1
+            self.fetched += 1
 
     def _fetch(self, index: Any) -> Any:
         source = self._source
         if source.batch_size is None:
-            samples = next(self._iterator, END)
+            samples = next(self._samples, END)
         else:
-            samples = list(up_to(self._iterator, source.batch_size))
+            samples = list(up_to(self._samples, source.batch_size))
             self._ended = len(samples) < source.batch_size
             if self._ended and (source.drop_last or not samples):
                 samples = END
@@ -154,6 +163,6 @@ class _IterableFetcher(Fetcher):
             iterator_state,
             self._ended,
             self._exhausted,
-            self._fetched,
+            self.fetched,
             self._moments.recorded,
         )

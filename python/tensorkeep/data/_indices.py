@@ -59,6 +59,13 @@ class Indices:
                 self._iterator = iter(self._sampler)
         else:
             self._restore(saved)
+        iterator = self._iterator
+        # Such a state can be large, and can change in place.
+        self.has_users_state = not self._known and (
+            iterator.has_state()
+            if type(self._sampler) is BatchSampler and type(iterator) is BatchIterator
+            else is_stateful(self._sampler) or is_stateful(iterator)
+        )
 
     def _at(self, moment: str) -> AbstractContextManager[None]:
         return nullcontext() if self._known else self._moments.at(moment)
@@ -96,7 +103,7 @@ class Indices:
         if self._restored is not None and not self._known:
             return independent_copy(self._restored)
         states = try_to_serialize(self._sampler), try_to_serialize(self._iterator)
-        if not self._known:
+        if self.has_users_state:
             states = independent_copy(states)
         return SamplerState(*states, self.drawn, self.ended)
 

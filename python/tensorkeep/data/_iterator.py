@@ -94,6 +94,10 @@ class LoaderIterator(Iterator[Any]):
                 "batches have been fetched. With workers, each must yield only its own share",
                 stacklevel=2,
             )
+        return batch
+
+    def _pinned(self, batch: Any) -> Any:
+        """Comes before the batch counts as delivered, since it can fail or be interrupted."""
         if self._plan.pin_memory:
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch

@@ -26,6 +26,7 @@ from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._torch import (
     HAS_TORCH,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     SequentialSampler,
     process_group,
@@ -315,9 +316,17 @@ class StatefulDataLoader(DataLoader[T_co]):
             "world size": _plain_int(getattr(innermost(index_sampler), "num_replicas", world_size)),
             "seeding": self.seeding,
         }
+        sampler = innermost(index_sampler)
+        if isinstance(sampler, DistributedSampler):
+            fit["sampler's seed"] = (
+                _plain_int(getattr(sampler, "seed", None))
+                if getattr(sampler, "shuffle", False)
+                else None
+            )
         # The length of a stream with a state may be what is left of it.
         if not (self._dataset_kind and is_stateful(self.dataset)):
-            with suppress(TypeError, NotImplementedError):
+            # torchdata does not ask, so a dataset may refuse in any way.
+            with suppress(Exception):
                 fit["dataset length"] = len(self.dataset)  # type: ignore[arg-type]
         return fit
 

@@ -20,7 +20,7 @@ from tensorkeep.data._iterator import LoaderIterator, logger, with_derived_seeds
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan
 from tensorkeep.data._process import Reply, Worker
-from tensorkeep.data._protocol import BATCH, EXHAUSTED, FATAL, GRACE_SECONDS, Begin
+from tensorkeep.data._protocol import BATCH, ERROR, EXHAUSTED, FATAL, GRACE_SECONDS, Begin
 from tensorkeep.data._state import FetcherState, Position, SamplerState, StateMismatchError
 from tensorkeep.data._transport import load_batch
 from tensorkeep.metrics._library import report
@@ -162,22 +162,34 @@ class ParallelIterator(LoaderIterator):
         return interval > 0 and last // interval > (earliest - 1) // interval
 
     def _next_batch(self) -> Any:
-        reply = self._advance(self._plan.in_order)
+        reply = self._advance(self._plan.in_order, unpack=True)
         if reply is None:
             if not self._plan.persistent:
                 self._stop_workers()
             return END
         if reply.failure is not None:
             raise reply.failure.exception()
-        return load_batch(reply.parts)
+        if reply.outcome == ERROR:
+            raise reply.parts.pop()
+        return reply.parts.pop()
 
-    def _advance(self, in_order: bool) -> Reply | None:
+    def _unpack(self, reply: Reply) -> Reply:
+        """Puts the batch, or the error that making it gave, in place of the parts."""
+        try:
+            reply.parts[:] = [self._pinned(load_batch(reply.parts))]
+        except Exception as error:
+            return reply._replace(outcome=ERROR, parts=[error])
+        return reply
+
+    def _advance(self, in_order: bool, unpack: bool = False) -> Reply | None:
         """Takes the next batch or error and moves the position past it. `None` at the end."""
         if self.broken is not None:
             raise RuntimeError(self.broken)
         while awaited := [worker for worker in self._rotation() if worker.tasks]:
             worker, reply = self._await(awaited[:1] if in_order else awaited)
             try:
+                if unpack and reply.outcome == BATCH:
+                    reply = self._unpack(reply)
                 self._settle(worker, reply)
             except BaseException as error:
                 self._break(error)
