@@ -19,6 +19,7 @@ from tensorkeep import _native
 from tensorkeep._checkpoint.builder import index_trusted
 from tensorkeep._checkpoint.files import Path, make_folder
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpointer.encoding import reconcile
 from tensorkeep._checkpointer.reading import unbuilt_classes
 from tensorkeep._checkpointer.writer import Writer
 from tensorkeep._errors import UnsupportedFormatError
@@ -40,7 +41,8 @@ else:
 class CheckpointIO(_Plugin):
     """A plugin for `Trainer` and `Fabric`.
 
-    transforms: writes `.tk` files through them. `key`, `registry` and `trusted` are for reading.
+    transforms, key: write `.tk` files through them, encrypted with the key.
+    registry, trusted: as for `tensorkeep.open`.
     asynchronous: a save returns once the tensors are copied. The next call raises its failure.
     """
 
@@ -53,9 +55,8 @@ class CheckpointIO(_Plugin):
         registry: Any = None,
         trusted: Iterable[type] = (),
     ) -> None:
-        self._transforms = tuple(transforms)
+        self._transforms, self._access = reconcile(transforms, key, registry)
         self._asynchronous = asynchronous
-        self._access = {"key": key, "registry": registry}
         self._trusted = list(index_trusted(trusted).values())
         for fabric in filter(sys.modules.get, _FABRICS):
             sys.modules[f"{fabric}.plugins"].CheckpointIO.register(type(self))

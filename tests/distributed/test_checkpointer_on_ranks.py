@@ -14,8 +14,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launching import outlive
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tensorkeep as tk
 from tensorkeep.data import StatefulDataLoader
@@ -175,6 +177,49 @@ def test_a_job_takes_over_from_one_process(launch, tmp_path):
         checkpoints.save(1, state)
     tk.save(gathered(state), tmp_path / "expected.pt")
     launch(2, grow, tmp_path)
+
+
+class Wrapped:
+    """The way that torch's tutorials hand a model and its optimizer to a checkpoint."""
+
+    def __init__(self, shape, split_tensors, seed):
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
+        grid = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+        if split_tensors:
+            plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+            parallelize_module(self.model, grid["tensor"], plan)
+        fully_shard(self.model, mesh=grid["data"] if split_tensors else grid)
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+
+    def state_dict(self):
+        weights, moments = get_state_dict(self.model, self.optimizer)
+        return {"model_state_dict": weights, "optim_state_dict": moments}
+
+    def load_state_dict(self, state):
+        set_state_dict(self.model, self.optimizer, **state)
+
+
+def change_meshes(rank, folder):
+    saved = Wrapped((2, 2), True, 0)
+    saved.model(torch.ones(2, 4)).sum().backward()
+    saved.optimizer.step()
+    expected = gathered(vars(saved))
+    with tk.Checkpointer(folder) as checkpoints:
+        for step, split_tensors in enumerate((False, True)):
+            checkpoints.save(step, {"app": saved})
+            saved = Wrapped((2, 2), split_tensors, 1 + step)
+            assert checkpoints.restore({"app": saved}) == step
+            assert_same(gathered(vars(saved)), expected)
+    # A save outlives the group that the training used.
+    with tk.Checkpointer(folder) as checkpoints:
+        future = checkpoints.save(2, {"app": saved})
+        dist.destroy_process_group()
+    assert os.path.isdir(future.result())
+
+
+def test_two_dimensional_meshes(launch, tmp_path):
+    launch(4, change_meshes, tmp_path)
 
 
 def awkward(rank):
@@ -352,6 +397,19 @@ def test_the_first_layout_still_restores(launch, tmp_path):
     with tarfile.open(pathlib.Path(__file__).with_name("golden-layout-1.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
     launch(2, restore_golden, tmp_path)
+
+
+def test_folders_of_other_software_are_never_pruned(tmp_path):
+    tk.save({"w": torch.ones(1)}, tmp_path / "step-000000002", format="dcp")
+    (tmp_path / "step-000000003").mkdir()
+    (tmp_path / "step-000000003" / "notes.txt").touch()
+    with tk.Checkpointer(tmp_path, keep=1) as checkpoints:
+        with pytest.warns(match="will prefer"):
+            checkpoints.save(1, {})
+        with pytest.warns(match="resuming step 1"):
+            checkpoints.restore({})
+        checkpoints.save(4, {}).result()
+        assert checkpoints.steps() == [2, 3, 4]
 
 
 def test_a_newer_layout_is_refused_and_not_skipped(tmp_path):

@@ -9,6 +9,7 @@ import signal
 import lightning
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 import tensorkeep as tk
 from tensorkeep.data import StatefulDataLoader
 from tensorkeep.lightning import CheckpointIO
-from tensorkeep.transforms import Encrypt, FloatPack
+from tensorkeep.transforms import FloatPack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -24,7 +25,7 @@ KEY = bytes(range(32))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 OPTIONS = {
     "plain": {},
-    "secret": {"asynchronous": True, "transforms": [FloatPack(), Encrypt(KEY)], "key": KEY},
+    "secret": {"asynchronous": True, "transforms": [FloatPack()], "key": KEY},
 }
 
 
@@ -58,12 +59,14 @@ def fit(folder, plugin, steps, seed, resume=None):
 
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, kind):
-    plugin = CheckpointIO(**OPTIONS[kind])
+    plugin = pickle.loads(pickle.dumps(CheckpointIO(**OPTIONS[kind])))
     unbroken = fit(tmp_path / "unbroken", plugin, 13, seed=0)
     first = fit(tmp_path / "run", plugin, 7, seed=0)
     (path,) = (tmp_path / "run").iterdir()
     assert path.name == "step=7.ckpt"
     assert tk.verify(path, key=OPTIONS[kind].get("key")).has_checksums
+
+    assert (b"hyper_parameters" in path.read_bytes()) == (kind == "plain")
 
     second = fit(tmp_path / "run", plugin, 13, seed=1, resume=path)
     assert first.seen + second.seen == unbroken.seen
@@ -81,7 +84,7 @@ class Config:
 def test_fabric_saves_and_loads(tmp_path, asynchronous):
     path, config = tmp_path / "new" / "state.ckpt", Config()
     config.depth = 3
-    plugin = pickle.loads(pickle.dumps(CheckpointIO(asynchronous=asynchronous, trusted=[Config])))
+    plugin = CheckpointIO(asynchronous=asynchronous, trusted=[Config])
     fabric = lightning.Fabric(accelerator="cpu", plugins=[plugin])
     model = fabric.setup(torch.nn.Linear(8, 8))
     weights = model.weight.detach().clone()
@@ -97,6 +100,30 @@ def test_fabric_saves_and_loads(tmp_path, asynchronous):
         fabric.load(path, {"model": model})
     with pytest.raises(FileNotFoundError):
         fabric.load(tmp_path / "none.ckpt")
+
+
+def fit_on_forked_ranks(rank, folder):
+    dist.destroy_process_group()
+    del os.environ["LOCAL_RANK"]
+    model = Regression()
+    before = model.layer.weight.detach().clone()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp_fork",
+        max_epochs=2,
+        default_root_dir=folder,
+        plugins=[CheckpointIO(asynchronous=True)],
+        **QUIET,
+    )
+    trainer.fit(model, StatefulDataLoader(torch.arange(16.0), 4))
+    (path,) = folder.glob("checkpoints/*")
+    assert torch.equal(torch.load(path)["state_dict"]["layer.weight"], model.layer.weight)
+    assert not torch.equal(model.layer.weight, before)
+
+
+def test_a_trainer_that_starts_its_own_ranks_gets_their_weights(launch, tmp_path):
+    launch(1, fit_on_forked_ranks, tmp_path)
 
 
 def test_the_pytorch_lightning_package_takes_it_too():

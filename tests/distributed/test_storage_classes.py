@@ -77,6 +77,12 @@ def test_async_save_and_checkpoint_id(tmp_path):
     assert_loads(Reader(tmp_path))
 
 
+def test_a_writer_can_be_sent_to_another_process(tmp_path):
+    writer = pickle.loads(pickle.dumps(Writer(tmp_path, transforms=[FloatPack(), Encrypt(KEY)])))
+    dcp.save(state(), storage_writer=writer)
+    assert_loads(Reader(tmp_path, key=KEY))
+
+
 def test_a_save_over_a_checkpoint_replaces_it_only_on_success(tmp_path):
     class Dying(Writer):
         def finish(self, metadata, results):

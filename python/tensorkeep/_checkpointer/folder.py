@@ -59,6 +59,8 @@ class Folder:
             match = _STEP_NAME.fullmatch(name)
             if match and name == _name(int(match[1]), match[2]):
                 path = os.path.join(self.path, name)
+                if not match[2] and not os.path.isdir(path):
+                    continue
                 try:
                     found.append(StepFile(int(match[1]), os.lstat(path).st_mtime_ns, path))
                 except FileNotFoundError:

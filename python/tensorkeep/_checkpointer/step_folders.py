@@ -25,6 +25,7 @@ from typing import Any
 from tensorkeep import _native
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpointer.capture import OWN_ENTRY
+from tensorkeep._checkpointer.reading import ForeignFileError
 from tensorkeep._errors import CorruptCheckpointError
 
 LAYOUT = 1
@@ -47,6 +48,8 @@ def own_path(rank: int, name: str) -> KeyPath:
 
 
 def manifest_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    if OWN_ENTRY not in checkpoint.tree:
+        raise ForeignFileError("no Checkpointer wrote it")
     try:
         manifest: dict[str, Any] = checkpoint.tree[MANIFEST[0]][MANIFEST[1]]
     except (KeyError, TypeError):
@@ -55,9 +58,7 @@ def manifest_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
-    """What a step's file has as its metadata. It is empty for a folder that is not ours."""
-    if OWN_ENTRY not in checkpoint.tree:
-        return {}
+    """What a step's file has as its metadata."""
     metadata: dict[str, str] = manifest_of(checkpoint)["metadata"]
     return metadata
 

@@ -209,7 +209,7 @@ class Job:
                 is_damage = reading.is_damage(error) or isinstance(error, FileNotFoundError)
                 if not (may_fall_back and is_damage):
                     raise
-                is_ours = not isinstance(error, OSError | reading.ForeignFileError)
+                is_ours = isinstance(error, CorruptCheckpointError)
                 return f"on rank {self.ranks.rank}: {error}", is_ours
             return None
 

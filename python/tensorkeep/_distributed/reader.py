@@ -54,7 +54,7 @@ class Reader(InFolder, StorageReader):
         self._metadata = Metadata({})
 
     # Without a `kwargs` parameter, torch asks once and on failure quotes the cause.
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         rank = dist.get_rank() if dist.is_initialized() else 0
         return read_metadata(self._folder, rank, self._trusted.values())
 
@@ -102,7 +102,8 @@ class Reader(InFolder, StorageReader):
         leaves = loader.load(opened.views(), whole_storages=True)
         value = build_tree(opened, loader, self._trusted, leaves)
         if unknown := unbuilt_classes(value):
-            raise UnsupportedFormatError(f"it names {unknown}; pass classes you trust in trusted=")
+            names = ", ".join(unknown)
+            raise UnsupportedFormatError(f"it names {names}; pass classes you trust in trusted=")
         Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(value)
         data.seek(0)
         return data

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tensorkeep._checkpoint import views
@@ -63,7 +63,8 @@ class Snapshot:
         self._add_file(step_folders.INDEX, index)
 
     def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
-        self._tensor_names = names = []
+        names: list[str] = []
+        self._tensor_names = names
         is_bound = live.is_bound_to_rank(source)
         outline = self._outline(value, (step,), not is_bound, frozenset())
         pieces = [self.pieces[name] for name in names]
@@ -122,7 +123,7 @@ class Snapshot:
             "requires_grad": tensor.requires_grad,
         }
         if isinstance(tensor, DTensor):
-            piece = _shard(tensor.detach(), path)
+            piece = _shard(tensor, path)
             note["mesh"] = tensor.device_mesh.mesh_dim_names
             note["split"] = [
                 kind.dim if type(kind) is Shard else None for kind in tensor.placements
@@ -150,7 +151,7 @@ class Snapshot:
 
 
 def _shard(tensor: DTensor, path: KeyPath) -> Piece:
-    local = tensor.to_local()
+    local = tensor.to_local().detach()
     if any(kind.is_partial() for kind in tensor.placements) or not _is_dense(local):
         raise UnsavableValueError(
             f"{dotted(path)!r} is a DTensor that is partial, or whose shard is not dense with data"

@@ -17,6 +17,7 @@ from torch.futures import Future
 
 from tensorkeep._checkpoint.dcp_files import METADATA, ItemWriter, Saved
 from tensorkeep._checkpoint.files import Path
+from tensorkeep._checkpoint.reading import without_collection
 from tensorkeep._checkpoint.reducer import Reducer
 from tensorkeep._checkpoint.views import view_of
 from tensorkeep._distributed.location import InFolder, finished
@@ -83,7 +84,9 @@ class Writer(InFolder, StorageWriter):
         metadata.storage_meta = metadata.storage_meta or self.storage_meta()
         metadata.version = "1.0.0"
         files = {place.relative_path for place in metadata.storage_data.values()}
-        self._items.commit(self._folder, pickle.dumps(metadata), files, self._metadata_name)
+        with without_collection():
+            pickled = pickle.dumps(metadata)
+        self._items.commit(self._folder, pickled, files, self._metadata_name)
 
 
 def _item(name: str, data: Any) -> Any:
