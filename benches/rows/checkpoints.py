@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import MIB, Figure, Peer, Race, Timed, gpt2, peak_memory, row, scratch_directory
 
 import tensorkeep as tk
+from harness import MIB, Figure, Peer, Race, Timed, gpt2, peak_memory, row, scratch_directory
 
 BLOCK = 8 * MIB
 PAGE = 4096

@@ -10,10 +10,9 @@ pub struct Event {
 
 impl Event {
     pub fn new(device: Device) -> Result<Self> {
-        let mut handle = 0;
+        let (mut handle, flags) = (0, api::EVENT_DISABLE_TIMING);
         // SAFETY: the driver writes one handle.
-        device
-            .enter(|api| unsafe { api.create_event(&raw mut handle, api::EVENT_DISABLE_TIMING) })?;
+        device.enter(|api| unsafe { api.create_event(&raw mut handle, flags) })?;
         Ok(Self { device, handle })
     }
 

@@ -27,10 +27,9 @@ impl Stream {
 
     /// A stream that waits for no other, and lasts as long as the process.
     pub(crate) fn independent(device: Device) -> Result<Self> {
-        let mut handle = 0;
+        let (mut handle, flags) = (0, api::STREAM_NON_BLOCKING);
         // SAFETY: the driver writes one handle.
-        device
-            .enter(|api| unsafe { api.create_stream(&raw mut handle, api::STREAM_NON_BLOCKING) })?;
+        device.enter(|api| unsafe { api.create_stream(&raw mut handle, flags) })?;
         Ok(Self { device, handle })
     }
 
@@ -57,11 +56,9 @@ impl Stream {
         if self == other {
             return Ok(());
         }
-        let event = Event::new(other.device)?;
+        let (event, device) = (Event::new(other.device)?, other.device);
         // SAFETY: the event and the stream are alive, and of one context.
-        other
-            .device
-            .enter(|api| unsafe { api.record_event(event.handle, other.handle) })?;
+        device.enter(|api| unsafe { api.record_event(event.handle, other.handle) })?;
         // SAFETY: the event and the stream are alive.
         self.device
             .enter(|api| unsafe { api.wait_for_event(self.handle, event.handle, 0) })

@@ -125,7 +125,9 @@ pub fn rebuild(
     // Storages go first: an old tensor is created before the storage in its state.
     let (storages, calls) = (ids(), ids());
     let is_persistent = |&id: &Id| matches!(contents.graph[id], Node::Persistent(_));
-    contents.entries.reserve(2 * ids().filter(is_persistent).count());
+    contents
+        .entries
+        .reserve(2 * ids().filter(is_persistent).count());
     for id in storages {
         let Node::Persistent(key) = contents.graph[id] else {
             continue;
