@@ -81,3 +81,8 @@ class MismatchError(CheckpointError, ValueError):
     """The checkpoint's names or shapes do not fit the destination. Nothing was written."""
 
     __module__ = "tensorkeep"
+
+
+def first_few(items: list[str], separator: str) -> str:
+    """For a message that could otherwise list thousands of names."""
+    return separator.join(items[:6]) + (f" and {len(items) - 6} more" if len(items) > 6 else "")

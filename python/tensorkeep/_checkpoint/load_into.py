@@ -16,7 +16,7 @@ from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.trees import is_stateful, load_state, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
-from tensorkeep._errors import MismatchError
+from tensorkeep._errors import MismatchError, first_few
 from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
 from tensorkeep.metrics._library import is_wanted, report_transfer
@@ -131,14 +131,10 @@ def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> Load
     ]
     for label, found in (("missing", missing), ("unexpected", unexpected)):
         if strict and found:
-            faults.append(f"{len(found)} {label}: {_sample(list(map(repr, found)), ', ')}")
+            faults.append(f"{len(found)} {label}: {first_few(list(map(repr, found)), ', ')}")
     if faults:
-        raise MismatchError(f"it does not fit the destination: {_sample(faults, '; ')}")
+        raise MismatchError(f"it does not fit the destination: {first_few(faults, '; ')}")
     return LoadResult(missing, unexpected)
-
-
-def _sample(items: list[str], separator: str) -> str:
-    return separator.join(items[:6]) + (f" and {len(items) - 6} more" if len(items) > 6 else "")
 
 
 def _identity(target: Any) -> Any:

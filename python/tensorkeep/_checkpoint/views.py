@@ -30,25 +30,25 @@ def original_wrapper(array: Any) -> Wrapper | None:
     return _origins.get(id(array), (None, None))[1]
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     """Imports nothing: a library that is not loaded has made no values."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_torch(value: Any) -> bool:
-    return _is_instance(value, "torch", "Tensor")
+    return is_instance(value, "torch", "Tensor")
 
 
 def is_numpy(value: Any) -> bool:
-    return _is_instance(value, "numpy", "ndarray")
+    return is_instance(value, "numpy", "ndarray")
 
 
 def is_jax(value: Any) -> bool:
-    return _is_instance(value, "jax", "Array")
+    return is_instance(value, "jax", "Array")
 
 
 def is_module(value: Any) -> bool:
-    return _is_instance(value, "torch.nn", "Module")
+    return is_instance(value, "torch.nn", "Module")
 
 
 def is_array(value: Any) -> bool:
@@ -57,7 +57,7 @@ def is_array(value: Any) -> bool:
 
 def is_storage(value: Any) -> bool:
     return any(
-        _is_instance(value, module, name)
+        is_instance(value, module, name)
         for module in ("tensorkeep._native", "torch")
         for name in ("UntypedStorage", "TypedStorage")
     )
@@ -71,7 +71,7 @@ def view_of(value: Any, keep_role: bool = False) -> Any:
     if is_torch(value):
         return _torch_view(value)
     if is_numpy(value):
-        return None if _is_instance(value, "numpy.ma", "MaskedArray") else _numpy_view(value)
+        return None if is_instance(value, "numpy.ma", "MaskedArray") else _numpy_view(value)
     if is_jax(value):
         import numpy as np
 
@@ -145,10 +145,10 @@ def _memory_around(array: Any) -> tuple[Any, int]:
         span = sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True))
         first = array[(*[slice(1)] * array.ndim, ...)].reshape(1).view(np.uint8)
         owner = np.lib.stride_tricks.as_strided(first, (span + array.itemsize,), (1,))
-    return owner, _address(array) - _address(owner)
+    return owner, address_of(array) - address_of(owner)
 
 
-def _address(array: Any) -> int:
+def address_of(array: Any) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
 

@@ -30,7 +30,7 @@ def as_stateful(value: Any) -> Any:
         return None
     if views.is_torch(value):
         return None
-    if views._is_instance(value, "torch.nn.parallel", "DistributedDataParallel"):
+    if views.is_instance(value, "torch.nn.parallel", "DistributedDataParallel"):
         # Without the wrapper's prefix, the names also fit a plain or a sharded model.
         return value.module
     return value if is_stateful(value) else generators.accessor_of(value)

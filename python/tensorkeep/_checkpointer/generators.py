@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorkeep._checkpoint.views import _is_instance, is_numpy
+from tensorkeep._checkpoint.views import is_instance, is_numpy
 
 
 class Accessor(NamedTuple):
@@ -64,7 +64,7 @@ _GLOBALS: dict[str, tuple[str, Callable[[Any], Accessor]]] = {
 def accessor_of(value: Any) -> Accessor | None:
     """None for anything but a generator."""
     for (module, name), access in _CLASSES.items():
-        if _is_instance(value, module, name):
+        if is_instance(value, module, name):
             return access(value)
     return None
 
@@ -108,7 +108,7 @@ def shield_from(loader: Any) -> None:
     The unbroken run made them before the save. Our own loader needs no help. The iterator cannot
     simply be started now, because the loop may yet call `set_epoch` on the sampler.
     """
-    if not _is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+    if not is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader"):
         return
 
     def resume() -> Any:

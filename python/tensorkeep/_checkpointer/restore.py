@@ -8,11 +8,10 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from tensorkeep import _native
-from tensorkeep._checkpoint.load_into import _sample
 from tensorkeep._checkpoint.placing import request_for
 from tensorkeep._checkpoint.views import (
-    _address,
-    _is_instance,
+    address_of,
+    is_instance,
     is_module,
     is_numpy,
     is_torch,
@@ -20,7 +19,7 @@ from tensorkeep._checkpoint.views import (
 )
 from tensorkeep._checkpointer import generators
 from tensorkeep._checkpointer.capture import as_stateful, members
-from tensorkeep._errors import MismatchError
+from tensorkeep._errors import MismatchError, first_few
 from tensorkeep._storage import cuda
 
 
@@ -42,7 +41,7 @@ class Restoration:
             if key not in state or value is not state[key]:
                 self._changes.append(functools.partial(state.__setitem__, key, value))
         if self._faults:
-            raise MismatchError(f"it does not fit the state: {_sample(self._faults, '; ')}")
+            raise MismatchError(f"it does not fit the state: {first_few(self._faults, '; ')}")
 
     def apply(self) -> None:
         for change in self._changes:
@@ -117,7 +116,7 @@ class Restoration:
         return bool(self._claims.setdefault(("memory", _memory_of(live)), wanted) == wanted)
 
     def _load(self, stateful: Any, saved: Any, name: str) -> None:
-        is_optimizer = _is_instance(stateful, "torch.optim", "Optimizer")
+        is_optimizer = is_instance(stateful, "torch.optim", "Optimizer")
         if (is_module(stateful) or is_optimizer) and not isinstance(saved, dict):
             self._faults.append(f"{name!r} is a {type(saved).__name__} in the checkpoint")
         elif is_module(stateful):
@@ -191,5 +190,5 @@ def _is_writable(array: Any) -> bool:
 
 def _memory_of(array: Any) -> int:
     if is_numpy(array):
-        return _address(array)
+        return address_of(array)
     return array.data_ptr() or id(array) if _is_writable(array) else id(array)

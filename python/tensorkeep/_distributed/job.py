@@ -12,7 +12,6 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _native
-from tensorkeep._checkpoint.load_into import _sample
 from tensorkeep._checkpointer import capture, reading, step_folders
 from tensorkeep._checkpointer.folder import Folder, StepFile
 from tensorkeep._checkpointer.generators import restore_globals
@@ -24,7 +23,7 @@ from tensorkeep._distributed.ranks import Ranks
 from tensorkeep._distributed.snapshot import Piece, Snapshot
 from tensorkeep._distributed.step_reading import Contents
 from tensorkeep._distributed.writer import Writer
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError, MismatchError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, MismatchError, first_few
 from tensorkeep.metrics._library import report, report_transfer
 
 if TYPE_CHECKING:
@@ -241,4 +240,4 @@ def _nothing() -> None:
 
 
 def _listed(names: Sequence[Any]) -> str:
-    return _sample(list(map(repr, names)), ", ")
+    return first_few(list(map(repr, names)), ", ")
