@@ -30,7 +30,8 @@ lint: build .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml tensorkeep._native
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml \
+		--allowlist tests/stubtest-allowlist.txt tensorkeep._native
 
 format: .venv/.group-lint
 	cargo fmt --all

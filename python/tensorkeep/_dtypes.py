@@ -21,8 +21,9 @@ def numpy_dtype(dtype: _native.dtype) -> np.dtype[Any] | None:
     if dtype.name == "bfloat16" or dtype.name.startswith("float8_"):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype.name))
-    scalar_type = np.bool_ if dtype.name == "bool" else getattr(np, dtype.name, None)
+        scalar_type: type[np.generic] | None = getattr(ml_dtypes, dtype.name)
+    else:
+        scalar_type = np.bool_ if dtype.name == "bool" else getattr(np, dtype.name, None)
     return None if scalar_type is None else np.dtype(scalar_type)
 
 

@@ -78,7 +78,8 @@ class Opaque:
         return self._content()[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._content())
+        items: Iterator[Any] = iter(self._content())
+        return items
 
     def __contains__(self, key: object) -> bool:
         return key in self._content()
