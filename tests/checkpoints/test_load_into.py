@@ -140,3 +140,13 @@ def test_named_tuples_fit_their_own_checkpoints():
 def test_an_imaginary_part_is_not_dropped():
     with pytest.raises(tk.MismatchError, match="cannot be cast"):
         tk.load_into([torch.zeros(1)], saved([torch.tensor([1j])]))
+
+
+def test_a_misfit_that_is_only_a_prefix_says_what_to_try():
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(tk.MismatchError, match=r"try prefix='run\.model'"):
+        tk.load_into(layer, saved({"run": {"model": layer.state_dict()}}), prefix="run")
+    with pytest.raises(tk.MismatchError, match="try loading into its part 'body'"):
+        tk.load_into({"body": layer}, saved(layer.state_dict()))
+    with pytest.raises(tk.MismatchError, match="destination: 2 missing"):
+        tk.load_into(layer, saved({"other": layer.weight}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
 from tensorkeep import _native
@@ -57,7 +57,7 @@ def load_into(
         prefix = prefix and prefix.removesuffix(".") + "."
         targets = _targets(destination)
         saved = _saved_values(checkpoint, prefix, targets)
-        result = _match(targets, saved, strict)
+        result = _match(targets, saved, strict, prefix)
         if loader.verify:
             verify_opened(checkpoint)
         pairs = [(saved[name], target) for name, target in targets.items() if name in saved]
@@ -115,7 +115,7 @@ def _targets(destination: Any) -> dict[str, Any]:
     )
 
 
-def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> LoadResult:
+def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool, prefix: str) -> LoadResult:
     # A tied weight is often saved under only one of its names.
     filled = {_identity(target) for name, target in targets.items() if name in saved}
     missing = [name for name, target in targets.items() if _identity(target) not in filled]
@@ -133,8 +133,24 @@ def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool) -> Load
         if strict and found:
             faults.append(f"{len(found)} {label}: {first_few(list(map(repr, found)), ', ')}")
     if faults:
+        if strict and (extra := _extra_prefix(unexpected, missing)):
+            faults.insert(0, f"try prefix={prefix + extra!r}")
+        elif strict and (extra := _extra_prefix(missing, unexpected)):
+            faults.insert(0, f"try loading into its part {extra!r}")
         raise MismatchError(f"it does not fit the destination: {first_few(faults, '; ')}")
     return LoadResult(missing, unexpected)
+
+
+def _extra_prefix(longer: list[str], shorter: list[str]) -> str | None:
+    """What turns most of the shorter names into longer ones, if anything does."""
+    known = set(shorter)
+    counts = Counter(
+        name[:dot]
+        for name in longer
+        for dot, character in enumerate(name[:200])
+        if character == "." and name[dot + 1 :] in known
+    )
+    return next((extra for extra, count in counts.most_common(1) if 2 * count > len(known)), None)
 
 
 def _identity(target: Any) -> Any:
