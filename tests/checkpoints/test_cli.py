@@ -72,6 +72,15 @@ def test_diff(source, tmp_path):
     assert found.returncode == 1 and list(json.loads(found.stdout)["changed"]) == ["model.w"]
 
 
+@pytest.mark.parametrize(
+    "command", ["convert gone x", "inspect gone", "verify gone", "diff gone x"]
+)
+def test_a_failure_is_json_too(command, tmp_path):
+    failed = run(*command.split(), "--json", cwd=tmp_path)
+    answer = json.loads(failed.stdout)
+    assert failed.returncode == 2 and not answer["ok"] and "gone: No such file" in answer["error"]
+
+
 def test_what_diff_reports():
     nan = torch.tensor([float("nan")])
     a = {

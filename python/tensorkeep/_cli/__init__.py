@@ -11,7 +11,8 @@ from typing import NoReturn
 import click
 
 from tensorkeep._cli.commands import tensorkeep
-from tensorkeep._errors import CheckpointError, printable
+from tensorkeep._cli.display import echo_json
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, printable
 
 # As for diff(1) and cmp(1), 1 is an answer ("they differ") and 2 is a failure.
 _FAILURE = 2
@@ -19,6 +20,9 @@ _INTERRUPTED = 130
 
 
 def _fail(message: object, status: int = _FAILURE) -> NoReturn:
+    if "--json" in sys.argv:
+        damaged = message.damaged if isinstance(message, CorruptCheckpointError) else {}
+        echo_json({"ok": False, "error": str(message), "damaged": damaged})
     click.echo(f"tensorkeep: {printable(str(message))}", err=True)
     sys.exit(status)
 

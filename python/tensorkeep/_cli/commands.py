@@ -131,9 +131,7 @@ def verify(source: str, key: bytes | None, as_json: bool) -> None:
         with progress_bar("verifying") as progress:
             report = tk.verify(source, key=key, _progress=progress)
     except tk.CorruptCheckpointError as error:
-        if as_json:
-            echo_json({"ok": False, "error": str(error), "damaged": error.damaged})
-        else:
+        if not as_json:
             for name, cause in error.damaged.items():
                 click.echo(printable(f"damaged: {name}: {cause}"))
         raise
