@@ -298,3 +298,38 @@ def test_version_1_is_still_read_and_written(seeding):
     iterator = iter(loader)
     assert plain(loader.state_dict()) == golden["state"]
     assert rounded(take(iterator)) == golden["rest"]
+
+
+@pytest.mark.parametrize("changes", [{"seed": 1}, {"shuffle": False}])
+def test_another_order_of_a_distributed_sampler_is_refused(changes):
+    loader, other = (
+        StatefulDataLoader(range(8), sampler=StatefulDistributedSampler(range(8), 2, 0, **options))
+        for options in ({}, changes)
+    )
+    other.load_state_dict(loader.state_dict())
+    with pytest.raises(StateMismatchError, match="sampler's seed is 0"):
+        iter(other)
+
+
+def test_a_stream_may_refuse_its_length_in_any_way():
+    class Unmeasured(Stream):
+        def __len__(self):
+            raise OSError
+
+    assert take(iter(StatefulDataLoader(Unmeasured(2), None))) == [0, 1]
+
+
+class Sparing(Indexed):
+    """Draws rarely. Every other normal draw only uses up a spare value."""
+
+    def __getitem__(self, index):
+        draws = [lambda: random.gauss(0, 1), np.random.randn, lambda: torch.randn(1).item(), float]
+        return draws[index % 4]()
+
+
+def test_a_draw_that_changes_little_of_a_generator_is_not_missed():
+    loader = StatefulDataLoader(Sparing(12), None, num_workers=1)
+    batches, states = zip(*[(batch, loader.state_dict()) for batch in loader], strict=True)
+    for step in (1, 4, 5, 6, 7, 8):
+        loader.load_state_dict(states[step - 1])
+        assert take(loader) == list(batches[step:])

@@ -72,6 +72,14 @@ BATCHES = [
     [True, False],
     ["a", "b"],
     [(1, "a", b"x"), (2, "b", b"y")],
+    [(torch.ones(5000), np.ones(2, np.uint8), 1), (torch.zeros(5000), np.zeros(2, np.uint8), 2)],
+    [{"b": torch.tensor(1.0), "a": 2}, {"a": 3, "b": torch.tensor(4.0)}],
+    [{1: torch.ones(5000), Point(1, 2): 2}] * 2,
+    [(torch.ones(2, 3).T, "a", 0.5)] * 2,
+    [(torch.empty(0, 2), 1)] * 2,
+    [(7,), (8,)],
+    [(), ()],
+    [{}, {}],
     [Point(1, [2.0, 3.0]), Point(4, [5.0, 6.0])],
     [collections.OrderedDict(b=1, a={"c": "x"}), collections.OrderedDict(a={"c": "y"}, b=2)],
 ]
@@ -99,6 +107,8 @@ def test_what_cannot_be_collated_is_an_error(framework):
         ([None, None], TypeError),
         ([np.array(["a"])] * 2, TypeError),
         ([[1], [1, 2]], RuntimeError),
+        ([(1,), (1, 2)], RuntimeError),
+        ([{"a": 1}, {"b": 1}], KeyError),
         ([np.ones(5000), np.ones(1)], RuntimeError),
         ([torch.ones(5000), torch.ones(1)], RuntimeError),
         ([torch.eye(2).to_sparse()] * 2, RuntimeError),
@@ -122,6 +132,12 @@ def test_a_rule_added_to_torch_applies_in_workers(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, torch.Tensor, lambda batch, collate_fn_map: len(batch))
     assert take(StatefulDataLoader(Filled(3), 2, num_workers=1)) == [[2, 2], [1, 1]]
+
+
+def test_a_rule_for_containers_applies_in_workers(monkeypatch):
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(table, collections.abc.Sequence, lambda batch, collate_fn_map: len(batch))
+    assert take(StatefulDataLoader(Filled(3), 2, num_workers=1)) == [2, 1]
 
 
 def awkward_batch(_):

@@ -16,6 +16,11 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], "np.ndarray[Any, Any] | No
 allocate: Allocate | None = None
 
 
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    shared = None if allocate is None else allocate(shape, dtype)
+    return np.empty(shape, dtype) if shared is None else shared
+
+
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stacks samples into a batch: of tensors if torch is installed, otherwise of arrays."""
     return torch.utils.data.default_collate(list(batch)) if HAS_TORCH else collate_arrays(batch)
@@ -89,11 +94,7 @@ def _stack(arrays: list[np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
     for dtype in dtypes:
         if dtype.kind in "SUOT":
             raise _unsupported(dtype)
-    dtype = _promote(dtypes)
-    shape = (len(arrays), *shape)
-    out = None if allocate is None else allocate(shape, dtype)
-    if out is None:
-        out = np.empty(shape, dtype)
+    out = empty((len(arrays), *shape), _promote(dtypes))
     for position, array in enumerate(arrays):
         out[position] = array
     return out

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from types import GeneratorType
 from typing import Any
 
-from tensorkeep.data import _datapipes, _randomness, _reshuffling
+from tensorkeep.data import _datapipes, _randomness
 from tensorkeep.data._indices import END
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Source
 from tensorkeep.data._sampling import up_to
+from tensorkeep.data._set_up import SetUp
 from tensorkeep.data._state import FetcherState, StateMismatchError
 from tensorkeep.data._stateful import is_stateful, try_to_deserialize, try_to_serialize
 
@@ -89,16 +89,20 @@ class _IterableFetcher(Fetcher):
         _datapipes.seed(source.dataset, epoch.shared_seed)
         with self._moments.at("open"):
             self._iterator: Iterator[Any] = iter(source.dataset)
-        self._samples = self._iterator
+        self._set_up: SetUp | None = None
         _load(self._iterator, saved.iterator)
         if saved.ended or saved.exhausted:
             if not saved.is_stateless:
                 self._meet_end(saved)
         elif saved.is_stateless:
             self._replay(saved.fetched)
-        elif saved.fetched and isinstance(self._iterator, GeneratorType):
-            watched = _reshuffling.watch(self._iterator, source.dataset)
-            self._samples = chain(watched, self._iterator)
+        if (
+            isinstance(self._iterator, GeneratorType)
+            and is_stateful(source.dataset)
+            and not (saved.fetched and saved.is_stateless)
+        ):
+            name = type(source.dataset).__name__
+            self._set_up = SetUp(name, self._moments.recorded, resumes=saved.fetched > 0)
         self._ended, self._exhausted, self.fetched = saved.ended, saved.exhausted, saved.fetched
 
     def _meet_end(self, saved: FetcherState) -> None:
@@ -107,7 +111,7 @@ class _IterableFetcher(Fetcher):
             return
         # It had rewound itself before it was saved, and must be put back there.
         if not is_stateful(self._iterator):
-            self._samples = self._iterator = iter(())
+            self._iterator = iter(())
         _load(self._source.dataset, saved.dataset)
         _load(self._iterator, saved.iterator)
 
@@ -141,10 +145,11 @@ class _IterableFetcher(Fetcher):
 
     def _fetch(self, index: Any) -> Any:
         source = self._source
+        take = up_to if self._set_up is None else self._set_up.take
+        samples: Any = list(take(self._iterator, source.batch_size or 1))
         if source.batch_size is None:
-            samples = next(self._samples, END)
+            samples = samples[0] if samples else END
         else:
-            samples = list(up_to(self._samples, source.batch_size))
             self._ended = len(samples) < source.batch_size
             if self._ended and (source.drop_last or not samples):
                 samples = END

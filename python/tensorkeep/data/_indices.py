@@ -66,6 +66,13 @@ class Indices:
             if type(self._sampler) is BatchSampler and type(iterator) is BatchIterator
             else is_stateful(self._sampler) or is_stateful(iterator)
         )
+        # A sampler of ours that needs only one permutation has drawn it by now.
+        sampler = innermost(self._sampler)
+        has_drawn = self._known and not (
+            isinstance(sampler, RandomSampler)
+            and (sampler.replacement or sampler.num_samples > len(sampler.data_source))
+        )
+        self.generators_in_use = {} if has_drawn else given_generators(plan)
 
     def _at(self, moment: str) -> AbstractContextManager[None]:
         return nullcontext() if self._known else self._moments.at(moment)

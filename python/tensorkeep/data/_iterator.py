@@ -117,8 +117,9 @@ class LoaderIterator(Iterator[Any]):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        generators = _randomness.capture(given_generators(self._plan))
-        return _state.write(replace(self._position(), generators=generators, fit=self._plan.fit))
+        position = self._position()
+        generators = _randomness.capture(given_generators(self._plan)) | position.generators
+        return _state.write(replace(position, generators=generators, fit=self._plan.fit))
 
     def __len__(self) -> int:
         return len(self._plan.index_sampler)

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.data import _datapipes
 from tensorkeep.data._fetcher import open_fetcher
 from tensorkeep.data._generator import draw_seed
 from tensorkeep.data._indices import END, Indices, innermost
-from tensorkeep.data._iterator import LoaderIterator
+from tensorkeep.data._iterator import LoaderIterator, logger
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan
-from tensorkeep.data._randomness import States
+from tensorkeep.data._randomness import States, capture
 from tensorkeep.data._stacking import without_workers
 from tensorkeep.data._state import FetcherState, Position, SamplerState
 from tensorkeep.data.sampler import RandomSampler
+
+
+class _Before(NamedTuple):
+    """Where a resume goes back to if the fetch fails or is interrupted."""
+
+    step: int
+    fetched: int
+    # `None` for the user's own state, which would have to be copied for every batch.
+    sampler: SamplerState | None
+    generators: States
 
 
 class LocalIterator(LoaderIterator):
@@ -26,9 +35,8 @@ class LocalIterator(LoaderIterator):
         source = replace(plan.source, collate_fn=without_workers(plan.source.collate_fn))
         _datapipes.shard(source.dataset, source.world_size, source.rank)
         self._fetcher = open_fetcher(source, epoch, 0, saved.fetchers[0] if saved else None)
-        # Set from the start of a fetch until a batch is delivered: where the sampler was, unless
-        # its state is the user's, and how many fetches there had been.
-        self._undelivered: tuple[SamplerState | None, int] | None = None
+        # Set from the start of a fetch until a batch is delivered.
+        self._before: _Before | None = None
         if saved is None:
             return
         self._num_yielded = saved.step
@@ -40,15 +48,16 @@ class LocalIterator(LoaderIterator):
 
     def _next_batch(self) -> Any:
         indices = self._indices
-        if self._undelivered is None:
+        if self._before is None:
             sampler = None if indices.has_users_state else indices.state()
-            self._undelivered = sampler, self._fetcher.fetched
+            generators = capture(indices.generators_in_use) if sampler else {}
+            self._before = _Before(self._num_yielded, self._fetcher.fetched, sampler, generators)
         index = indices.next()
         batch = END if index is END else self._fetcher.fetch(index, indices.drawn)
         if batch is not END:
             batch = self._pinned(batch)
             self._num_yielded += 1
-        self._undelivered = None
+        self._before = None
         return batch
 
     def _is_known_to_be_spent(self) -> bool:
@@ -58,18 +67,20 @@ class LocalIterator(LoaderIterator):
         indices = self._indices
         sampler, moments = indices.state(), indices.moments()
         fetcher = independent_copy(self._fetcher.state())
-        if self._undelivered is not None:
-            before, fetched = self._undelivered
-            if before is not None:
-                sampler, moments = independent_copy(before), _as_of(moments, before.drawn)
+        before = self._before
+        if before is not None:
+            if before.sampler is not None:
+                sampler = independent_copy(before.sampler)
+                moments = _as_of(moments, sampler.drawn)
             if fetcher.is_stateless:
+                fetched = before.fetched
                 fetcher = FetcherState(fetched=fetched, moments=_as_of(fetcher.moments, fetched))
-            if before is None or not fetcher.is_stateless:
-                warnings.warn(
-                    "the last fetch failed or was interrupted, and without workers a Stateful "
+            if before.sampler is None or not fetcher.is_stateless:
+                # Not a warning, which a filter could turn into the loss of the checkpoint.
+                logger.warning(
+                    "The last fetch failed or was interrupted, and without workers a Stateful "
                     "dataset or sampler cannot be taken back to before it. A resume from this "
-                    "state can skip that batch's samples",
-                    stacklevel=4,
+                    "state can skip samples of that batch."
                 )
         return Position(
             self._epoch,
@@ -77,10 +88,11 @@ class LocalIterator(LoaderIterator):
             iterable=self._plan.source.iterable,
             sampler=sampler,
             fetchers=[fetcher],
-            step=self._num_yielded,
+            step=self._num_yielded if before is None else before.step,
             finished=self._finished,
             ahead=frozenset(number for number in indices.ahead if number > sampler.drawn),
             sampler_moments=moments,
+            generators={} if before is None else before.generators,
         )
 
 

@@ -177,6 +177,11 @@ class ParallelIterator(LoaderIterator):
         """Puts the batch, or the error that making it gave, in place of the parts."""
         try:
             reply.parts[:] = [self._pinned(load_batch(reply.parts))]
+        except StopIteration as error:
+            # Let through, it would end the caller's loop as if the epoch were over.
+            wrapped = RuntimeError("unpickling or pinning a batch raised StopIteration")
+            wrapped.__cause__ = error
+            return reply._replace(outcome=ERROR, parts=[wrapped])
         except Exception as error:
             return reply._replace(outcome=ERROR, parts=[error])
         return reply

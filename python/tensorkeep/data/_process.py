@@ -15,7 +15,16 @@ from typing import Any, NamedTuple
 from tensorkeep._native import Inbox, Mirror
 from tensorkeep.data import _worker
 from tensorkeep.data._plan import Plan
-from tensorkeep.data._protocol import CAPTURE, FATAL, GRACE_SECONDS, PLAIN, SILENT, Begin, Failure
+from tensorkeep.data._protocol import (
+    CAPTURE,
+    FATAL,
+    GRACE_SECONDS,
+    PLAIN,
+    SILENT,
+    UNCHANGED,
+    Begin,
+    Failure,
+)
 from tensorkeep.data._state import FetcherState
 
 # A worker's children can hold its socket open, so the process itself is looked at this often.
@@ -80,7 +89,7 @@ class Worker:
             raise RuntimeError(f"a reply of DataLoader worker {self.id} was lost to an interrupt")
         delta = bytes(parts.pop())
         self.state_version = serial if delta else None
-        if delta:
+        if delta and delta != UNCHANGED:
             self._deltas.append((serial, delta))
         if self._plan.max_worker_restarts:
             self._answered.append(task)

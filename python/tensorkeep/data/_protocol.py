@@ -21,6 +21,9 @@ PLAIN, CAPTURE, SILENT = b"p", b"c", b"s"
 # Outcomes. After an ERROR the epoch can go on, and after FATAL it cannot.
 READY, BATCH, EXHAUSTED, ERROR, FATAL = range(5)
 
+# In place of a delta: the state is the one that was sent last.
+UNCHANGED = b"="
+
 # How long a worker may take to finish its batch and clean up, once it is not wanted.
 GRACE_SECONDS = 2
 

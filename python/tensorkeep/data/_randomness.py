@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import _random
 import base64
 import ctypes
 import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,12 +23,13 @@ from tensorkeep.data._torch import HAS_TORCH, torch
 States = dict[str, Any]
 Key = tuple[int | str, ...]
 
+# MT19937 makes its words in blocks.
+_BLOCK = 624
+_MOST_BLOCKS = 32
 
-def capture_globals(numpy_state: Any = None) -> States:
-    states = {"python": random.getstate(), "numpy": numpy_state or _numpy_state()}
-    if HAS_TORCH:
-        states["torch"] = torch.default_generator.get_state().numpy().tobytes()
-    return states
+
+def capture_globals(names: Iterable[str] | None = None) -> States:
+    return {name: _GETTERS[name]() for name in (_GETTERS if names is None else names)}
 
 
 def restore_globals(states: States) -> None:
@@ -37,6 +39,32 @@ def restore_globals(states: States) -> None:
         numpy_random.set_state(_with_arrays(states["numpy"]))
     if "torch" in states and HAS_TORCH:
         torch.default_generator.set_state(as_state(states["torch"]))
+
+
+def words_drawn(name: str, before: Any, after: Any) -> int:
+    """How far apart two states of a global generator are, up to a limit."""
+    start, end = _twister(name, before), _twister(name, after)
+    if start is None or end is None:
+        return _MOST_BLOCKS * _BLOCK * (before != after)
+    twister = numpy_random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": start[0], "pos": _BLOCK}}
+    for blocks in range(_MOST_BLOCKS):
+        if np.array_equal(twister.state["state"]["key"], end[0]):
+            return blocks * _BLOCK + end[1] - start[1]
+        twister.random_raw(_BLOCK)
+    return _MOST_BLOCKS * _BLOCK
+
+
+def _twister(name: str, state: Any) -> tuple[np.ndarray[Any, Any], int] | None:
+    """The words of an MT19937 and how many of them have been used, if that is what it is."""
+    if name == "python":
+        return np.array(state[1][:_BLOCK], np.uint32), state[1][_BLOCK]
+    if name == "torch":
+        left = int.from_bytes(state[8:12], "little")
+        return np.frombuffer(state, "<u8", _BLOCK, 24).astype(np.uint32), _BLOCK + 1 - left
+    if state["bit_generator"] != "MT19937":
+        return None
+    return np.frombuffer(state["state"]["key"]["array"], np.uint32), state["state"]["pos"]
 
 
 def capture(generators: Mapping[str, Any]) -> States:
@@ -84,28 +112,51 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
 
 
 class GlobalsWatch:
-    """Pickles a worker's generators after every batch. Make it just after they were seeded."""
+    """Pickles a worker's generators after every batch. Make it just after they were seeded.
+
+    Asking `random` or NumPy for its state takes as long as a small batch, so this first looks at
+    their memory to see whether they have been used.
+    """
 
     def __init__(self) -> None:
-        self._seeded = _numpy_words(), _numpy_state()
+        self._python = random.getstate.__self__  # type: ignore[attr-defined]
+        start, end = object.__basicsize__, _random.Random.__basicsize__
+        self._python_memory = _memory(id(self._python) + start, end - start)
+        self._python_seen: Any = None
+        self._numpy = numpy_random.get_bit_generator()  # type: ignore[attr-defined]
+        self._numpy_memory = None
+        if type(self._numpy) is numpy_random.MT19937:
+            self._numpy_memory = _memory(self._numpy.ctypes.state_address, 4 * 625)
+        self._numpy_seeded = self._numpy_words(), _numpy_state()
         self._states: States = {}
         self._pickled = b""
 
     def pickled(self) -> bytes:
-        # Asking NumPy takes as long as a small batch, so look whether it has been used at all.
-        words, state = self._seeded
-        states = capture_globals(state if words and words == _numpy_words() else None)
+        """The same object as before if nothing has changed."""
+        python = self._python_memory.raw, self._python.gauss_next
+        # NumPy keeps a spare normal draw elsewhere, so only its seeded state can be recognised.
+        words, seeded = self._numpy_seeded
+        states = {
+            "python": self._states["python"] if python == self._python_seen else random.getstate(),
+            "numpy": seeded if words and words == self._numpy_words() else _numpy_state(),
+        }
+        if HAS_TORCH:
+            states["torch"] = _torch_state()
         if states != self._states:
             self._states, self._pickled = states, pickle.dumps(states)
+        self._python_seen = python
         return self._pickled
 
+    def _numpy_words(self) -> bytes | None:
+        """The 624 words and the position of NumPy's global generator, if it is the usual one."""
+        current = numpy_random.get_bit_generator()  # type: ignore[attr-defined]
+        if self._numpy_memory is None or current is not self._numpy:
+            return None
+        return bytes(self._numpy_memory)
 
-def _numpy_words() -> bytes | None:
-    """The 624 words and the position of NumPy's global generator, if it is the usual one."""
-    generator = numpy_random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is not numpy_random.MT19937:
-        return None
-    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
+
+def _memory(address: int, length: int) -> Any:
+    return (ctypes.c_char * length).from_address(address)
 
 
 class Moments:
@@ -149,6 +200,15 @@ class Moments:
 
 def _numpy_state() -> Any:
     return _without_arrays(numpy_random.get_state(legacy=False))
+
+
+def _torch_state() -> bytes:
+    return torch.default_generator.get_state().numpy().tobytes()
+
+
+_GETTERS: dict[str, Callable[[], Any]] = {"python": random.getstate, "numpy": _numpy_state}
+if HAS_TORCH:
+    _GETTERS["torch"] = _torch_state
 
 
 def _without_arrays(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkeep.data import _collate
 from tensorkeep.data._collate import Allocate, collate_arrays
 from tensorkeep.data._pickling import NUMPY_DTYPES, in_numpy_dtype, is_plain_tensor
 from tensorkeep.data._torch import HAS_TORCH, torch
@@ -22,14 +23,29 @@ if HAS_TORCH:
     from torch.utils.data._utils import collate as stock
 
 
+class Unwrapped:
+    """A tensor's contiguous memory. Making the tensor in the worker too would only cost time."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.array = array
+
+
+def _are_alike(tensors: Any) -> bool:
+    """Whether stacking them gives a plain tensor of the first one's dtype."""
+    kind, dtype = torch.Tensor, tensors[0].dtype
+    for tensor in tensors:
+        if type(tensor) is not kind or tensor.dtype is not dtype or tensor.requires_grad:
+            return False
+    return is_plain_tensor(tensors[0])
+
+
 def _stack_tensors(allocate: Allocate, batch: Any, *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
     if first.is_nested or first.layout is not torch.strided:
         return stock.collate_tensor_fn(batch)
-    dtype = first.dtype
-    if is_plain_tensor(first) and all(
-        type(t) is torch.Tensor and t.dtype is dtype and not t.requires_grad for t in batch
-    ):
+    if _are_alike(batch):
         stand_in, real = in_numpy_dtype(first)
         if (out := allocate((len(batch), *first.shape), NUMPY_DTYPES[stand_in.dtype])) is not None:
             stacked = torch.from_numpy(out)
@@ -37,21 +53,33 @@ def _stack_tensors(allocate: Allocate, batch: Any, *, collate_fn_map: Any = None
     return torch.stack(batch)
 
 
-def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+def _arrays(batch: Any, table: dict[Any, Any]) -> np.ndarray[Any, Any] | None:
     dtype = batch[0].dtype
     if (
         dtype in _SHARED_DTYPES
-        and getattr(collate_fn_map.get(torch.Tensor), "func", None) is _stack_tensors
+        and getattr(table.get(torch.Tensor), "func", None) is _stack_tensors
         and all(type(array) is np.ndarray and array.dtype == dtype for array in batch)
     ):
-        return torch.from_numpy(collate_arrays(batch))
-    return stock.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
+        stacked: np.ndarray[Any, Any] = collate_arrays(batch)
+        return stacked
+    return None
+
+
+def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if (array := _arrays(batch, collate_fn_map)) is None:
+        return stock.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
+    return torch.from_numpy(array)
+
+
+def _integers(batch: Any) -> np.ndarray[Any, Any] | None:
+    if set(map(type, batch)) == {int} and max(map(abs, batch)) < 2**63:
+        return np.array(batch, np.int64)
+    return None
 
 
 def _stack_integers(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    if set(map(type, batch)) == {int} and max(map(abs, batch)) < 2**63:
-        return torch.from_numpy(np.array(batch, np.int64))
-    return stock.collate_int_fn(batch)
+    array = _integers(batch)
+    return stock.collate_int_fn(batch) if array is None else torch.from_numpy(array)
 
 
 def replace_rules(allocate: Allocate) -> None:
@@ -65,6 +93,50 @@ def replace_rules(allocate: Allocate) -> None:
     for kind, original, ours in replacements:
         if table.get(kind) is original:
             table[kind] = ours
+
+
+def _collate_field(samples: Any, table: dict[Any, Any]) -> Any:
+    kind = type(samples[0])
+    rule = table.get(kind)
+    array = None
+    if rule is _stack_integers:
+        array = _integers(samples)
+    elif rule is _stack_arrays:
+        array = _arrays(samples, table)
+    elif kind is torch.Tensor and getattr(rule, "func", None) is _stack_tensors:
+        array = _tensors(samples)
+    if array is None or not array.size:
+        return stock.collate(samples, collate_fn_map=table)
+    return Unwrapped(array)
+
+
+def _tensors(samples: Any) -> np.ndarray[Any, Any] | None:
+    first = samples[0]
+    dtype = NUMPY_DTYPES.get(first.dtype)
+    if dtype is None or not _are_alike(samples):
+        return None
+    out = _collate.empty((len(samples), *first.shape), dtype)
+    torch.stack(samples, out=torch.from_numpy(out))
+    return out
+
+
+def _collate_for_sending(batch: Any) -> Any:
+    """`default_collate` with a short way for the usual samples, whose result nobody else sees."""
+    table = stock.default_collate_fn_map
+    first = batch[0]
+    kind = type(first)
+    if (kind is tuple or kind is dict) and not isinstance(first, tuple(table)):
+        if kind is dict:
+            return {key: _collate_field([row[key] for row in batch], table) for key in first}
+        if len(set(map(len, batch))) == 1:
+            return [_collate_field(column, table) for column in zip(*batch, strict=False)]
+    return _collate_field(batch, table)
+
+
+def in_worker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The function to call in a worker. Its batches can hold `Unwrapped` tensors."""
+    is_default = HAS_TORCH and collate_fn is stock.default_collate
+    return _collate_for_sending if is_default else collate_fn
 
 
 def _allocate_aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import io
+import marshal
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorkeep._native import Outbox
+from tensorkeep._native import Memory, Outbox
 from tensorkeep.data import _collate, _stacking
 from tensorkeep.data._pickling import in_numpy_dtype, is_plain_tensor
+from tensorkeep.data._stacking import Unwrapped
 from tensorkeep.data._torch import HAS_TORCH, torch
 
 # Pickled out of band, so unpickling puts the next part in its place.
@@ -37,6 +39,8 @@ class _BatchPickler(pickle.Pickler):
     outbox: Outbox
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Unwrapped:
+            return _tensor, (None, *self._stage(value.array))
         if type(value) is np.ndarray:
             if value.nbytes and not value.dtype.hasobject:
                 return _array, self._stage(value)
@@ -66,8 +70,18 @@ class _BatchPickler(pickle.Pickler):
         return _NEXT_PART, dtype.char if dtype.isbuiltin == 1 else dtype, array.shape, strides
 
 
-def stage_batch(outbox: Outbox, batch: object) -> None:
-    """Adds the batch's arrays to the next reply, and then its pickle."""
+def stage_batch(outbox: Outbox, batch: Any) -> None:
+    """Adds the batch's arrays to the next reply, and then its pickle.
+
+    The usual batch, tensors side by side, has their layouts and an empty part in place of that.
+    """
+    kind = type(batch)
+    fields = batch if kind is list else batch.values() if kind is dict else (batch,)
+    if set(map(type, fields)) == {Unwrapped} and (
+        kind is not dict or set(map(type, batch)) == {str}
+    ):
+        _stage_flat(outbox, fields, list(batch) if kind is dict else kind is list)
+        return
     file = io.BytesIO()
     pickler = _BatchPickler(file, 5, buffer_callback=lambda buffer: buffer is not _NEXT_PART)
     pickler.outbox = outbox
@@ -75,8 +89,29 @@ def stage_batch(outbox: Outbox, batch: object) -> None:
     outbox.stage(file.getvalue())
 
 
+def _stage_flat(outbox: Outbox, fields: Iterable[Unwrapped], container: list[str] | bool) -> None:
+    """`container` is a dictionary's keys, or else whether the tensors are in a list."""
+    layouts = []
+    for field in fields:
+        array = field.array
+        # Both are quicker to take than the array's own buffer.
+        outbox.stage(array.base if type(array.base) is Memory else array.tobytes())
+        layouts.append((array.shape, array.dtype.char))
+    outbox.stage(marshal.dumps((container, layouts)))
+    outbox.stage(b"")
+
+
 def load_batch(parts: Sequence[Any]) -> Any:
-    return pickle.loads(parts[-1], buffers=parts)
+    if len(parts[-1]):
+        return pickle.loads(parts[-1], buffers=parts)
+    container, layouts = marshal.loads(parts[-2])
+    tensors = [
+        torch.from_numpy(np.ndarray(shape, dtype, part))
+        for (shape, dtype), part in zip(layouts, parts, strict=False)
+    ]
+    if isinstance(container, list):
+        return dict(zip(container, tensors, strict=True))
+    return tensors if container else tensors[0]
 
 
 def collate_into(outbox: Outbox) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import pickle
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from socket import socket
 from typing import Any
 
 from tensorkeep._native import Outbox
-from tensorkeep.data import _datapipes, _randomness, _transport, _worker_info
+from tensorkeep.data import _datapipes, _randomness, _stacking, _transport, _worker_info
 from tensorkeep.data._fetcher import Fetcher, open_fetcher
 from tensorkeep.data._indices import END
 from tensorkeep.data._pickling import DeltaWriter
@@ -23,6 +24,7 @@ from tensorkeep.data._protocol import (
     GRACE_SECONDS,
     READY,
     SILENT,
+    UNCHANGED,
     Begin,
     Failure,
 )
@@ -52,6 +54,8 @@ class _Worker:
         self._fetcher: Fetcher
         self._globals: _randomness.GlobalsWatch
         self._seeds_each_batch = False
+        self._sent_bare = False
+        self._sent_generators: bytes | None = None
 
     def serve(self, task: bytes) -> bool:
         """Does one task. False if the worker cannot go on."""
@@ -101,7 +105,8 @@ class _Worker:
         if not self._is_set_up:
             self._set_up(begin.epoch.base_seed or 0)
         self._seeds_each_batch = begin.epoch.seed is not None
-        self._fetcher = open_fetcher(self._source, begin.epoch, self._id, begin.saved)
+        source = replace(self._source, collate_fn=_stacking.in_worker(self._source.collate_fn))
+        self._fetcher = open_fetcher(source, begin.epoch, self._id, begin.saved)
         if begin.saved is not None:
             _randomness.restore_globals(dict(begin.saved.generators))
 
@@ -119,4 +124,10 @@ class _Worker:
 
     def _delta(self) -> bytes:
         generators = None if self._seeds_each_batch else self._globals.pickled()
-        return self._deltas.delta((*self._fetcher.state()[:-1], generators))
+        state = self._fetcher.state()
+        # The user's states can change in place, so only their absence is known to be the same.
+        is_bare = state.is_stateless and not self._source.iterable
+        if is_bare and self._sent_bare and generators is self._sent_generators:
+            return UNCHANGED
+        self._sent_bare, self._sent_generators = is_bare, generators
+        return self._deltas.delta((*state[:-1], generators))
