@@ -102,6 +102,7 @@ impl From<Object> for Node {
 
 impl Node {
     /// Calls `visit` with each value that this one refers to.
+    #[inline]
     pub fn for_each_child(&self, mut visit: impl FnMut(Id)) {
         let flatten = |&(key, value): &(Id, Id)| [key, value];
         match self {
@@ -168,12 +169,14 @@ impl Graph {
         self.nodes.truncate(len);
     }
 
+    #[inline]
     pub fn add(&mut self, node: impl Into<Node>) -> Id {
         let id = u32::try_from(self.nodes.len()).expect("callers stay under MAX_LEN");
         self.nodes.push(node.into());
         Id(id)
     }
 
+    #[inline]
     pub fn add_int(&mut self, value: i64) -> Id {
         match u8::try_from(value) {
             Ok(small) => Id(FIRST_SMALL_INT + u32::from(small)),
@@ -201,6 +204,7 @@ impl Graph {
         })))
     }
 
+    #[inline]
     pub fn int(&self, id: Id) -> Option<i64> {
         match self[id] {
             Node::Int(value) => Some(value),
@@ -209,6 +213,7 @@ impl Graph {
         }
     }
 
+    #[inline]
     pub fn str(&self, id: Id) -> Option<&str> {
         match &self[id] {
             Node::Str(text) => Some(text),
@@ -217,6 +222,7 @@ impl Graph {
     }
 
     /// The items of a tuple or a list.
+    #[inline]
     pub fn sequence(&self, id: Id) -> Option<&[Id]> {
         match &self[id] {
             Node::Tuple(items) | Node::List(items) => Some(items),
@@ -225,6 +231,7 @@ impl Graph {
     }
 
     /// The entries of a dict, or of an object that was filled like one.
+    #[inline]
     pub fn entries(&self, id: Id) -> Option<&[(Id, Id)]> {
         match &self[id] {
             Node::Dict(entries) => Some(entries),
@@ -233,6 +240,7 @@ impl Graph {
         }
     }
 
+    #[inline]
     pub fn global(&self, id: Id) -> Option<(&str, &str)> {
         match &self[id] {
             Node::Global(global) => Some((&global.module, &global.name)),
@@ -240,6 +248,7 @@ impl Graph {
         }
     }
 
+    #[inline]
     pub fn object(&self, id: Id) -> Option<&Object> {
         match &self[id] {
             Node::Object(object) => Some(object),
@@ -264,12 +273,14 @@ impl Graph {
 impl Index<Id> for Graph {
     type Output = Node;
 
+    #[inline]
     fn index(&self, id: Id) -> &Node {
         &self.nodes[id.index()]
     }
 }
 
 impl IndexMut<Id> for Graph {
+    #[inline]
     fn index_mut(&mut self, id: Id) -> &mut Node {
         &mut self.nodes[id.index()]
     }

@@ -41,7 +41,12 @@ struct Memo {
 }
 
 impl Memo {
+    #[inline]
     fn put(&mut self, key: usize, id: Id) {
+        if key == self.dense.len() && self.sparse.is_empty() {
+            self.count += 1;
+            return self.dense.push(Some(id));
+        }
         self.count += usize::from(self.get(key).is_none());
         if key > self.dense.len() + 1 {
             self.sparse.insert(key, id);
@@ -209,6 +214,7 @@ impl Machine<'_> {
         Ok(self.graph.add(node))
     }
 
+    #[inline(always)]
     fn memo_key(&mut self, code: u8) -> Result<usize> {
         match code {
             op::BINPUT | op::BINGET => self.input.uint::<1>(),

@@ -17,6 +17,11 @@ use crate::{Contents, Format, Metadata, Result, Storage};
 pub(crate) trait Archive {
     fn record(&mut self, name: &str) -> Result<Option<Record>>;
 
+    /// How many there are, if that is known.
+    fn record_count(&self) -> usize {
+        0
+    }
+
     fn read(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
         self.record(name)?
             .map(|record| record.read_all())
@@ -40,6 +45,10 @@ impl Zipped {
 impl Archive for Zipped {
     fn record(&mut self, name: &str) -> Result<Option<Record>> {
         self.zip.record(&self.key(name))
+    }
+
+    fn record_count(&self) -> usize {
+        self.zip.keys().len()
     }
 
     fn read(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
@@ -145,6 +154,7 @@ fn read_pickle(
     let (root, _) = pickle::read(&mut contents.graph, &bytes)?;
     contents.pickled_size += bytes.len() as u64;
     let mut storages = HashMap::<CompactString, Storage>::default();
+    _ = storages.try_reserve(archive.record_count());
     rebuild(contents, start, |graph, key| {
         let Some(id) = StorageId::parse(graph, key)? else {
             return Ok(None);

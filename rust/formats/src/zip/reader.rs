@@ -112,7 +112,7 @@ impl ZipReader {
     }
 
     /// The names as they are looked up, in no order.
-    pub fn keys(&self) -> impl Iterator<Item = &str> {
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
         self.by_name.keys().map(CompactString::as_str)
     }
 
