@@ -111,8 +111,12 @@ from tensorkeep._storage.legacy import (
 if _typing.TYPE_CHECKING:
     from tensorkeep._checkpointer.checkpointer import Checkpointer
 else:
-    # Most programs never train, and should not pay for importing it.
+    # Most programs need none of these, and should not pay for importing them.
     def __getattr__(name):
+        if name in ("data", "distributed", "lightning", "testing", "torch", "transforms"):
+            import importlib
+
+            return importlib.import_module(f"{__name__}.{name}")
         if name != "Checkpointer":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from tensorkeep._checkpointer.checkpointer import Checkpointer

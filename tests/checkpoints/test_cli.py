@@ -81,6 +81,12 @@ def test_a_failure_is_json_too(command, tmp_path):
     assert failed.returncode == 2 and not answer["ok"] and "gone: No such file" in answer["error"]
 
 
+def test_a_compressed_target_reports_its_own_size(tmp_path):
+    tk.save({"w": np.zeros(1 << 20, "f4")}, tmp_path / "zeros.pt")
+    done = run("convert", "zeros.pt", "zeros.tk", "--compress", "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["bytes"] == (tmp_path / "zeros.tk").stat().st_size < 1 << 20
+
+
 def test_what_diff_reports():
     nan = torch.tensor([float("nan")])
     a = {

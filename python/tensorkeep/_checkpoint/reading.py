@@ -194,6 +194,8 @@ def load(
     of reading it, and then checks checksums only with `verify=True`. With
     `framework="torch"`, `device` says where the tensors go; to CUDA they stream as they are read.
     """
+    for name in open_options.keys() & {"map_location", "weights_only", "pickle_module"}:
+        raise TypeError(f"{name}= is an argument of tensorkeep.torch.load, not of tensorkeep.load")
     place = place_for(device, framework)
     with Checkpoint(
         source, framework=framework, verify=verify, _place=place, **open_options

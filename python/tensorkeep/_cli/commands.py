@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from typing import Any
 
@@ -80,10 +81,13 @@ def convert(
     with progress_bar("converting") as progress:
         tk.convert(source, target, select=select or None, _progress=progress, **options)
     seconds = time.perf_counter() - started
+    is_encoded_file = transforms and os.path.isfile(target)
+    written = os.path.getsize(target) if is_encoded_file else progress.done
     if as_json:
-        echo_json({"source": source, "target": target, "bytes": progress.done, "seconds": seconds})
+        echo_json({"source": source, "target": target, "bytes": written, "seconds": seconds})
     else:
-        click.echo(f"wrote {printable(target)}: {size(progress.done)} in {seconds:.2f} s", err=True)
+        amount = size(progress.done) + (f" as {size(written)}" if is_encoded_file else "")
+        click.echo(f"wrote {printable(target)}: {amount} in {seconds:.2f} s", err=True)
 
 
 def _needs_key(source: str) -> bool:
