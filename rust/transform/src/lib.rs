@@ -34,3 +34,6 @@ pub use key::{Key, random_bytes};
 pub use pipeline::Pipeline;
 pub use scratch::with_scratch;
 pub use stage::{Chunk, Stage};
+
+/// How long a thread that waits for another goes without a look at the interrupt check.
+const WAIT_BETWEEN_CHECKS: std::time::Duration = std::time::Duration::from_millis(20);

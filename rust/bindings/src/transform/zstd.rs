@@ -9,7 +9,7 @@ use tensorkeep_transform::zstd_stream::{Compressor, Decompressor, decompress};
 use super::{in_bulk, raise};
 use crate::memory::{Memory, borrow_bytes};
 
-const MOST_PULLED: usize = 1 << 20;
+const MOST_PULLED: usize = 256 << 10;
 
 /// zstd's contexts may move between threads but not be shared, which the mutexes tell PyO3.
 fn inner<T>(mutex: &mut Mutex<T>) -> &mut T {
@@ -55,10 +55,11 @@ impl ZstdDecoder {
     /// The number of input bytes used, and a bounded amount of output.
     fn pull(&mut self, input: &Bound<'_, PyAny>) -> PyResult<(usize, Memory)> {
         let (bytes, decompressor) = (borrow_bytes(input)?, inner(&mut self.0));
-        let mut output = Vec::with_capacity(MOST_PULLED);
-        let used = in_bulk(input.py(), || {
+        let mut output = vec![0; MOST_PULLED];
+        let (used, written) = in_bulk(input.py(), || {
             decompressor.pull(bytes.as_slice(), &mut output)
         })?;
+        output.truncate(written);
         Ok((used, Memory::new(Buffer::from(output))))
     }
 

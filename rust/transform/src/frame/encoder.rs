@@ -1,9 +1,7 @@
-use std::mem;
-use std::sync::{Condvar, Mutex, PoisonError};
-
 use ring::aead::LessSafeKey;
 use tensorkeep_buffer::{Buffer, BufferMut};
 
+use super::line::Line;
 use super::{FRAME_HEADER_SIZE, Frame, LAST, MAGIC, Position, VERSION, for_each, seal};
 use crate::key::SALT_SIZE;
 use crate::{Chunk, Error, Pipeline, Result, random_bytes, with_scratch};
@@ -106,10 +104,7 @@ impl Encoder {
         let mut output = BufferMut::for_overwrite(self.max_run_len(data.len()))?;
         let line = Line::new(&mut output);
         for_each(0..count, self.pipeline.is_concurrent(), |number| {
-            let mut turn = Turn {
-                line: &line,
-                number: Some(number),
-            };
+            let turn = line.turn(number);
             let src = &data[number * size..data.len().min((number + 1) * size)];
             let position = Position {
                 index: first.index + number as u32,
@@ -117,8 +112,7 @@ impl Encoder {
             };
             with_scratch(self.max_run_len(src.len()), |frame| {
                 let (_, len) = self.encode(position, ends && number + 1 == count, src, frame)?;
-                turn.claim(len).copy_from_slice(&frame[..len]);
-                Ok(())
+                turn.append(&frame[..len])
             })
         })?;
         let unused = line.into_unused();
@@ -130,58 +124,5 @@ impl Encoder {
             return Ok(exact.freeze());
         }
         Ok(output.freeze().slice(0..len).expect("a prefix is in range"))
-    }
-}
-
-/// Hands out consecutive parts of the output, in the order of the chunks.
-struct Line<'a> {
-    next_and_rest: Mutex<(usize, &'a mut [u8])>,
-    moved: Condvar,
-}
-
-impl<'a> Line<'a> {
-    fn new(output: &'a mut [u8]) -> Self {
-        Self {
-            next_and_rest: Mutex::new((0, output)),
-            moved: Condvar::new(),
-        }
-    }
-
-    fn into_unused(self) -> usize {
-        let state = self.next_and_rest.into_inner();
-        state.unwrap_or_else(PoisonError::into_inner).1.len()
-    }
-}
-
-/// A chunk that fails still takes its turn, so that none waits for it forever.
-struct Turn<'l, 'a> {
-    line: &'l Line<'a>,
-    number: Option<usize>,
-}
-
-impl<'a> Turn<'_, 'a> {
-    fn claim(&mut self, len: usize) -> &'a mut [u8] {
-        let Some(number) = self.number.take() else {
-            return &mut [];
-        };
-        let Line {
-            next_and_rest,
-            moved,
-        } = self.line;
-        let state = next_and_rest.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut state = moved
-            .wait_while(state, |(next, _)| *next != number)
-            .unwrap_or_else(PoisonError::into_inner);
-        state.0 += 1;
-        moved.notify_all();
-        let (part, rest) = mem::take(&mut state.1).split_at_mut(len);
-        state.1 = rest;
-        part
-    }
-}
-
-impl Drop for Turn<'_, '_> {
-    fn drop(&mut self) {
-        self.claim(0);
     }
 }

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod encoder;
+mod line;
 
 use std::ops::RangeInclusive;
 
