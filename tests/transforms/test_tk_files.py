@@ -14,7 +14,9 @@ from transform_cases import (
     Counting,
     Sink,
     entries_of,
+    forged_frame,
     registry,
+    split_stream,
     weights,
     zipped,
 )
@@ -118,6 +120,35 @@ def test_a_slice_reads_and_checks_only_its_chunks():
     assert list(caught.value.damaged) == ["w"]
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's count of reads")
+def test_threads_share_a_large_chunk(tmp_path):
+    def bytes_read():
+        with open("/proc/self/io") as counts:
+            return int(counts.readline().split()[1])
+
+    array, path, threads = weights(8 << 20), tmp_path / "m.tk", tk.get_num_threads()
+    tk.save({"w": array}, path, transforms=[Pipeline([FloatPack()], chunk_size=16 << 20)])
+    lazy = tk.lazy_load(path)["w"]
+    tk.set_num_threads(8)
+    try:
+        before = bytes_read()
+        assert lazy.tobytes() == array.tobytes()
+        assert bytes_read() - before < 1.5 * path.stat().st_size
+    finally:
+        tk.set_num_threads(threads)
+
+
+def test_the_index_is_no_larger_than_the_file_warrants():
+    transforms = [Pipeline([ZStandard()], chunk_size=CHUNK)]
+    sparse = saved({"w": np.zeros(1000 * CHUNK, "u1")}, transforms)
+    assert not tk.load(sparse)["w"].any()
+    entries = entries_of(saved({}, transforms))
+    header, _ = split_stream(entries["index"])
+    frames = [forged_frame(header, number, CHUNK, b"", number == 99) for number in range(100)]
+    with pytest.raises(tk.LimitExceededError):
+        tk.open(zipped(entries | {"index": header + b"".join(frames)}))
+
+
 @pytest.mark.parametrize("weights_only", [True, False])
 def test_torch_refuses_it(tmp_path, weights_only):
     tk.save({"w": torch.ones(3)}, tmp_path / "m.tk")
@@ -218,7 +249,7 @@ def test_sharded_sets_and_refused_requests(tmp_path):
 def test_command_line(tmp_path):
     def run(line, status=0):
         command = [sys.executable, "-m", "tensorkeep", *line.split()]
-        env = os.environ | {"MY_KEY": KEY.hex()}
+        env = os.environ | {"MY_KEY": KEY.hex(), "PASSWORD": "p" * 31}
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr
@@ -234,4 +265,5 @@ def test_command_line(tmp_path):
     run("diff again.tk m.pt --key-file raw --plain b")
     assert "no key was given" in run("inspect again.tk", 2)
     assert "--key-file" in run("convert m.pt x.tk --encrypt", 2)
+    assert "hexadecimal" in run("convert m.pt x.tk --encrypt --key-env PASSWORD", 2)
     assert KEY.hex() not in run(f"verify m.tk --key-env {KEY.hex()}", 2)

@@ -4,19 +4,22 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use tensorkeep_buffer::BufferMut;
 use tensorkeep_kernels::interrupt;
 use tensorkeep_transform::{Decoder, FRAME_HEADER_SIZE, Frame, Pipeline, Position, with_scratch};
 
+use super::decoded::OneDecoder;
 use super::{ByteSource, Span};
 use crate::Result;
 use crate::error::{corrupt, over_limit};
 
-const MOST_CACHED_BYTES: usize = 24 << 20;
+/// Two of the largest chunks: some threads are still in one when others reach the next.
+const MOST_CACHED_BYTES: usize = 32 << 20;
 const MOST_CACHED_CHUNKS: usize = 128;
 
 /// A stream's id, and a chunk's number.
 type ChunkId = (u64, u32);
-type Cached = VecDeque<(ChunkId, Arc<Vec<u8>>)>;
+type Cached = VecDeque<(ChunkId, Arc<BufferMut>)>;
 
 /// A checkpoint's chunks that were last read in part, since their other parts tend to be next.
 #[derive(Clone, Default)]
@@ -27,13 +30,13 @@ impl ChunkCache {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn get(&self, id: ChunkId) -> Option<Arc<Vec<u8>>> {
+    fn get(&self, id: ChunkId) -> Option<Arc<BufferMut>> {
         let cached = self.lock();
         let found = cached.iter().find(|(other, _)| *other == id);
         found.map(|(_, chunk)| chunk.clone())
     }
 
-    fn keep(&self, id: ChunkId, chunk: Arc<Vec<u8>>) {
+    fn keep(&self, id: ChunkId, chunk: Arc<BufferMut>) {
         let (mut cached, mut total) = (self.lock(), 0);
         cached.truncate(MOST_CACHED_CHUNKS - 1);
         cached.push_front((id, chunk));
@@ -50,6 +53,8 @@ pub struct Chunked {
     decoder: Decoder,
     /// Each frame, after its offset in `stored`.
     frames: Vec<(u64, Frame)>,
+    /// One for each frame.
+    decoders: Vec<OneDecoder>,
     cache: ChunkCache,
 }
 
@@ -68,6 +73,7 @@ impl Chunked {
             decoder: Decoder::new(pipeline, context, &header)?,
             stored,
             frames: Vec::new(),
+            decoders: Vec::new(),
             cache: cache.clone(),
         })
     }
@@ -126,6 +132,7 @@ impl Chunked {
         let offset = self.next().0;
         self.stored.slice(offset, frame.size() as u64)?;
         self.frames.push((offset, frame));
+        self.decoders.push(OneDecoder::default());
         Ok(())
     }
 
@@ -161,16 +168,17 @@ impl Chunked {
         })
     }
 
-    fn cached(&self, placed: &(u64, Frame)) -> Result<Arc<Vec<u8>>> {
-        let id = (self.id, placed.1.position.index);
-        if let Some(chunk) = self.cache.get(id) {
-            return Ok(chunk);
-        }
-        let mut chunk = vec![0; placed.1.decoded_len as usize];
-        self.decode(placed, &mut chunk)?;
-        let chunk = Arc::new(chunk);
-        self.cache.keep(id, chunk.clone());
-        Ok(chunk)
+    fn cached(&self, placed: &(u64, Frame)) -> Result<Arc<BufferMut>> {
+        let number = placed.1.position.index;
+        let id = (self.id, number);
+        let decode = || {
+            let mut chunk = BufferMut::for_overwrite(placed.1.decoded_len as usize)?;
+            self.decode(placed, &mut chunk)?;
+            let chunk = Arc::new(chunk);
+            self.cache.keep(id, chunk.clone());
+            Ok(chunk)
+        };
+        self.decoders[number as usize].find_or_decode(|| self.cache.get(id), decode)
     }
 }
 

@@ -53,14 +53,46 @@ impl Spills {
     }
 }
 
+/// Lets one thread decode what several want. It holds that thread's process, or 0, so that a forked
+/// child never waits for its parent.
+#[derive(Default)]
+pub(super) struct OneDecoder(AtomicU32);
+
+impl OneDecoder {
+    /// `decode` leaves its result where `find` looks.
+    pub fn find_or_decode<T>(
+        &self,
+        find: impl Fn() -> Option<T>,
+        decode: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        struct Release<'a>(&'a AtomicU32);
+        impl Drop for Release<'_> {
+            fn drop(&mut self) {
+                self.0.store(0, Ordering::Release);
+            }
+        }
+        loop {
+            if let Some(found) = find() {
+                return Ok(found);
+            }
+            let process = std::process::id();
+            if self.0.swap(process, Ordering::AcqRel) != process {
+                let _release = Release(&self.0);
+                return find().map_or_else(decode, Ok);
+            }
+            interrupt::check()?;
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+}
+
 pub struct Decoded {
     encoded: Span,
     codec: Codec,
     size: u64,
     spills: Spills,
     spill: Mutex<Option<Weak<dyn ByteSource>>>,
-    /// The process in which a thread is decoding it, or 0. A forked child never waits for its parent.
-    decoder: AtomicU32,
+    decoder: OneDecoder,
 }
 
 impl Decoded {
@@ -74,7 +106,7 @@ impl Decoded {
                 size,
                 spills: spills.clone(),
                 spill: Mutex::default(),
-                decoder: AtomicU32::new(0),
+                decoder: OneDecoder::default(),
             },
             name,
         )
@@ -92,7 +124,7 @@ impl Decoded {
                 size,
                 spills: spills.clone(),
                 spill: weak,
-                decoder: AtomicU32::new(0),
+                decoder: OneDecoder::default(),
             },
             name,
         ))
@@ -103,19 +135,8 @@ impl Decoded {
     }
 
     fn spill(&self) -> Result<Arc<dyn ByteSource>> {
-        loop {
-            if let Some(spill) = self.slot().as_ref().and_then(Weak::upgrade) {
-                return Ok(spill);
-            }
-            let process = std::process::id();
-            if self.decoder.swap(process, Ordering::AcqRel) != process {
-                let outcome = self.decode_anew();
-                self.decoder.store(0, Ordering::Release);
-                return outcome;
-            }
-            interrupt::check()?;
-            std::thread::sleep(Duration::from_micros(200));
-        }
+        let find = || self.slot().as_ref().and_then(Weak::upgrade);
+        self.decoder.find_or_decode(find, || self.decode_anew())
     }
 
     fn decode_anew(&self) -> Result<Arc<dyn ByteSource>> {

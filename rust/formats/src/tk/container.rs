@@ -84,10 +84,10 @@ impl<'a> Container<'a> {
         Ok(size)
     }
 
-    pub fn add_entry(&mut self, name: &str, bytes: &[u8]) -> Result<u64> {
+    pub fn add_entry(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         self.open_entry(name)?;
         self.append(bytes, crc32fast::hash(bytes))?;
-        self.close_entry(name)
+        self.close_entry(name).map(drop)
     }
 
     pub fn finish(&mut self) -> Result<()> {

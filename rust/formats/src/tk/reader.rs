@@ -10,6 +10,9 @@ use crate::torch::{Archive, METADATA_RECORD, read_archive};
 use crate::zip::ZipReader;
 use crate::{Contents, Format, Result};
 
+/// All that the index lists takes about as much room in the file, unless that was zipped anew.
+const MOST_INDEX_INFLATION: u64 = 8;
+
 /// Whether it is a zip that starts with the manifest. One wrong letter is damage, not another name.
 pub(crate) fn matches(head: &[u8]) -> bool {
     let name = head.get(30..30 + MANIFEST.len());
@@ -30,7 +33,7 @@ pub(crate) fn read(contents: &mut Contents, source: &Span) -> Result<Found> {
     contents.access.admit(pipeline.is_encrypted())?;
 
     let stored = stored(&zip, INDEX)?.span()?.read_all()?;
-    let limit = most_parsed(stored.len() as u64);
+    let limit = source.size().saturating_mul(MOST_INDEX_INFLATION);
     let index = pipeline.decode(&stored, &context(&manifest, INDEX), limit)?;
     let index: Index = serde_json::from_slice(index.as_slice())
         .map_err(|error| corrupt!("the index is malformed: {error}"))?;

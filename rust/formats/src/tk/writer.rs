@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crc32fast::Hasher;
 use tensorkeep_buffer::BufferMut;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::Id;
@@ -63,7 +64,7 @@ impl Task<'_> {
     }
 
     fn encode(&self, input: &[u8], chunk_size: usize, output: &mut [u8]) -> Result<Encoded> {
-        let (mut len, mut chunks) = (0, Vec::new());
+        let (mut len, mut crc, mut chunks) = (0, Hasher::new(), Vec::new());
         for start in (0..input.len().max(1)).step_by(chunk_size) {
             let (end, offset) = (
                 input.len().min(start + chunk_size),
@@ -80,9 +81,15 @@ impl Task<'_> {
                 self.encoder
                     .encode(position, is_last, &input[start..end], &mut output[len..])?;
             chunks.push((frame.payload_len, frame.payload_crc));
+            // The payload has a CRC already, which saves the zip's a second pass over it.
+            crc.update(&output[len..len + written - frame.payload_len as usize]);
+            crc.combine(&Hasher::new_with_initial_len(
+                frame.payload_crc,
+                frame.payload_len.into(),
+            ));
             len += written;
         }
-        let crc = crc32fast::hash(&output[..len]);
+        let crc = crc.finalize();
         Ok(Encoded { len, crc, chunks })
     }
 
@@ -231,11 +238,7 @@ impl Draft for TkDraft {
         line.ticket(tasks.len()).take_turn(|(zip, index)| {
             let json = serde_json::to_vec(index).map_err(std::io::Error::from)?;
             let stored = self.pipeline.encode(&json, &context(&manifest, INDEX))?;
-            check_parsable(
-                INDEX,
-                json.len() as u64,
-                zip.add_entry(INDEX, stored.as_slice())?,
-            )?;
+            zip.add_entry(INDEX, stored.as_slice())?;
             zip.finish()
         })
     }
