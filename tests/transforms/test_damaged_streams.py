@@ -11,20 +11,13 @@ from transform_cases import (
     Source,
     forged_frame,
     noise,
+    registry,
     split_stream,
     weights,
 )
 
 import tensorkeep as tk
-from tensorkeep.transforms import (
-    Checksum,
-    Encrypt,
-    ExtensionRegistry,
-    FloatPack,
-    Lz4,
-    Pipeline,
-    ZStandard,
-)
+from tensorkeep.transforms import Checksum, Encrypt, FloatPack, Lz4, Pipeline, ZStandard
 
 DATA = weights(3 * CHUNK // 2 + 50).tobytes()
 PLAIN = Pipeline([FloatPack()], chunk_size=CHUNK)
@@ -109,7 +102,7 @@ def test_keys_and_other_transforms():
     refused(Encrypt(OTHER_KEY), stream, tk.DecryptionKeyError, "key is wrong")
     refused(Lz4(), stream, tk.DecryptionKeyError, "no key")
     with pytest.raises(tk.DecryptionKeyError, match="no key"):
-        ExtensionRegistry().from_descriptor_list([SECRET.get_descriptor()])
+        registry(key=None).from_descriptor_list([SECRET.get_descriptor()])
     refused(Encrypt(KEY), Lz4().encode(DATA), tk.UnsupportedFormatError, "not encrypted")
     refused(Checksum(), Lz4().encode(DATA), tk.UnsupportedFormatError, "other transforms")
     refused(Lz4(), b"something else entirely", tk.UnsupportedFormatError, "not a stream")

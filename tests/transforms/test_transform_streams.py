@@ -182,9 +182,37 @@ def test_arrays_and_tensors_are_buffers():
             FloatPack().encode(value)
 
 
-def test_zstd_is_one_ordinary_frame():
-    data = POOL * 100
-    ours = bytes(ZStandard(level=1).encode(data))
+def test_a_field_name_is_not_taken_for_an_object():
+    assert Lz4().decode(Lz4().encode(np.zeros(2, [("O", "u1")]))) == bytes(2)
+
+
+@pytest.mark.parametrize("size", [(128 << 10) + 1, 256 << 10, 1_300_000])
+def test_slow_zstd_levels_go_block_by_block(size):
+    pipeline = Pipeline([ZStandard(level=5)])
+    for data in (noise(size), (POOL * 20)[:size]):
+        assert pipeline.decode(pipeline.encode(data)) == data
+
+
+def test_a_failed_stream_takes_no_more():
+    output = io.BytesIO()
+    stream = Lz4().transform_to(output)
+    stream.write(b"lost")
+    output.close()
+    with pytest.raises(ValueError, match="closed file"):
+        stream.flush()
+    with pytest.raises(ValueError, match="earlier write"):
+        stream.write(b"more")
+
+
+@pytest.mark.parametrize("level", [1, 5])
+def test_zstd_is_one_ordinary_frame(level):
+    data, sink = POOL * 100, Sink()
+    with ZStandard(level).transform_to(sink) as stream:
+        for part in (data[:5_000_000], data[5_000_000:]):
+            stream.write(part)
+            stream.flush()
+    assert zstandard.decompress(sink.data, max_output_size=len(data)) == data
+    ours = bytes(ZStandard(level).encode(data))
     assert zstandard.decompress(ours) == data
     assert zstandard.get_frame_parameters(ours).has_checksum
     two_frames = zstandard.compress(data) + zstandard.compress(b"more")
@@ -218,6 +246,9 @@ def test_descriptors():
         (lambda: ExtensionRegistry(key=32), TypeError, "not int"),
         (lambda: Pipeline([Encrypt(KEY), Encrypt(KEY)]), ValueError, "only once"),
         (lambda: Pipeline([FloatPack]), TypeError, "the class FloatPack"),
+        (lambda: Pipeline(FloatPack()), TypeError, "a list of transforms"),
+        (lambda: Lz4().encode(np.array([None])), TypeError, "Python objects"),
+        (lambda: Lz4().encode(np.zeros(1, "i8,O")), TypeError, "Python objects"),
         (lambda: Pipeline([], chunk_size=5000), ValueError, "power of two"),
         (lambda: ZStandard(level=23), ValueError, "levels"),
         (lambda: Lz4().transform_from(io.StringIO()), TypeError, "binary"),
@@ -253,6 +284,27 @@ def test_a_newer_extension_reads_its_older_version():
     for writer in (Pipeline([Rot13Example(), Lz4()]), Pipeline([Newer(), Lz4()])):
         (reader,) = known.from_descriptor_list([writer.get_descriptor()])
         assert reader.decode(writer.encode(b"Text")) == b"Text"
+
+
+@pytest.mark.parametrize(("base", "args"), [(Lz4, ()), (Encrypt, (KEY,)), (Pipeline, ([Lz4()],))])
+def test_a_changed_built_in_is_a_stage_only_under_its_own_name(base, args):
+    class Changed(base):
+        def transform_to(self, output):
+            return super().transform_to(Rot13Example().transform_to(output))
+
+        def transform_from(self, input):
+            return super().transform_from(Rot13Example().transform_from(input))
+
+    class Named(Changed):
+        @staticmethod
+        def registry_name():
+            return "stream.mine"
+
+    with pytest.raises(ValueError, match="registry_name of its own"):
+        Pipeline([Changed(*args)])
+    pipeline = Pipeline([Named(*args)])
+    assert "stream.mine" in pipeline.get_descriptor()
+    assert pipeline.decode(pipeline.encode(POOL)) == POOL
 
 
 def test_a_python_stage_fails_as_itself():

@@ -10,15 +10,13 @@ from typing import Any
 import click
 
 
-def _parse(material: bytes, origin: str) -> bytes:
-    if len(material) == 32:
-        return material
+def _from_hex(digits: str, complaint: str) -> bytes:
     try:
-        key = bytes.fromhex(material.decode("ascii"))
+        key = bytes.fromhex(digits)
     except ValueError:
         key = b""
     if len(key) != 32:
-        raise click.UsageError(f"{origin} must hold a key: 32 bytes, or 64 hexadecimal digits")
+        raise click.UsageError(complaint)
     return key
 
 
@@ -29,15 +27,16 @@ def _read(file: str | None, variable: str | None) -> bytes | None:
     if file is not None:
         try:
             with open(file, "rb") as stream:
-                return _parse(stream.read(1024), "the key file")
+                material = stream.read(1024)
         except OSError as error:
             raise click.UsageError(f"cannot read the key file: {error.strerror}") from None
+        complaint = "the key file must hold a key: 32 bytes, or 64 hexadecimal digits"
+        return material if len(material) == 32 else _from_hex(material.decode("latin-1"), complaint)
     if variable is not None:
         if variable not in os.environ:
             raise click.UsageError("the variable that --key-env names is not set")
-        return _parse(
-            os.fsencode(os.environ[variable]) + b"\n", "the variable that --key-env names"
-        )
+        complaint = "the variable that --key-env names must hold a key: 64 hexadecimal digits"
+        return _from_hex(os.environ[variable], complaint)
     return None
 
 

@@ -41,7 +41,12 @@ class Native(StreamTransformExtension):
         return f"{self.registry_name()}/1"
 
     def _stage(self) -> tuple[str, int | None, bytes | None]:
-        return self.get_descriptor(), None, None
+        return self._stage_descriptor(), None, None
+
+    def _stage_descriptor(self) -> str:
+        """The built-in's own, whatever a subclass calls itself."""
+        base = next(kind for kind in BUILT_IN if isinstance(self, kind))
+        return f"{base.registry_name()}/1"
 
     def _chain(self) -> Chain:
         return Chain([self._stage()], None)
@@ -88,7 +93,7 @@ class ZStandard(Native):
         return ZStandard()
 
     def _stage(self) -> tuple[str, int | None, bytes | None]:
-        return self.get_descriptor(), self._level, None
+        return self._stage_descriptor(), self._level, None
 
     def transform_to(self, output: IO[bytes]) -> IO[bytes]:
         return cast(IO[bytes], Writer(output, ZstdEncoder(self._level), batch_size()))
@@ -141,7 +146,7 @@ class FloatPack(Native):
     def _stage(self) -> tuple[str, int | None, bytes | None]:
         dtype = self._dtype
         width = dtype and dtype.itemsize // (2 if dtype.is_complex else 1)
-        return self.get_descriptor(), width, None
+        return self._stage_descriptor(), width, None
 
     def __repr__(self) -> str:
         return f"FloatPack({self._dtype or ''})"
@@ -187,7 +192,7 @@ class Encrypt(Native):
         return Encrypt(key.bytes)
 
     def _stage(self) -> tuple[str, int | None, bytes | None]:
-        return self.get_descriptor(), None, self._key.bytes
+        return self._stage_descriptor(), None, self._key.bytes
 
     def __repr__(self) -> str:
         return "Encrypt(<key>)"
@@ -213,6 +218,8 @@ class Pipeline(Native):
     __module__ = _PUBLIC
 
     def __init__(self, stages: Iterable[Any], *, chunk_size: int | None = None) -> None:
+        if is_stream_transform(stages):
+            raise TypeError(f"expected a list of transforms, not one {type(stages).__name__}")
         given = list(stages)
         inner = (stage._chunk_size for stage in given if isinstance(stage, Pipeline))
         self._chunk_size: int | None = next(inner, None) if chunk_size is None else chunk_size
@@ -260,7 +267,8 @@ def _flattened(stages: Iterable[Any]) -> Iterator[Any]:
                 f"the class {stage.__name__}" if isinstance(stage, type) else type(stage).__name__
             )
             raise TypeError(f"expected an instance of a stream transform, not {found}")
-        yield from stage._stages if isinstance(stage, Pipeline) else [stage]
+        is_nested = isinstance(stage, Pipeline) and is_native(stage)
+        yield from stage._stages if is_nested else [stage]
 
 
 def is_native(extension: Any) -> bool:
@@ -275,7 +283,14 @@ def is_native(extension: Any) -> bool:
 def _specification(stage: Any) -> tuple[Any, ...]:
     if is_native(stage):
         return tuple(stage._stage())
-    return stage.get_descriptor(), _ChunkCodec(stage)
+    descriptor = stage.get_descriptor()
+    # Readers would take its output for that of the built-in stage, which has no framing.
+    if descriptor.partition("/")[0].endswith("@tensorkeep"):
+        raise ValueError(
+            f"{type(stage).__name__} changes a built-in transform, so as a stage it needs a"
+            f" registry_name of its own, not that of {descriptor!r}"
+        )
+    return descriptor, _ChunkCodec(stage)
 
 
 class _ChunkCodec:

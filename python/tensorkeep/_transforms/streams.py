@@ -6,6 +6,7 @@ import contextlib
 import io
 import operator
 import os
+import re
 import warnings
 from typing import Any
 
@@ -27,6 +28,9 @@ def as_bytes(buffer: Any) -> memoryview:
     except (TypeError, ValueError):
         # Tensors, and arrays of the dtypes that NumPy cannot export.
         view = memoryview(as_storage(buffer).untyped())
+    # The names of a record's fields stand between colons.
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
+        raise TypeError("an array of Python objects holds their addresses, not their data")
     if not view.c_contiguous:
         raise ValueError("the buffer is not contiguous")
     return view.cast("B") if view.nbytes else memoryview(b"")
@@ -79,6 +83,7 @@ class Writer(io.RawIOBase):
 
     def write(self, data: Any, /) -> int:
         check_open(self)
+        self._working_encoder()
         rest = as_bytes(data)
         size = len(rest)
         while len(self._pending) + len(rest) > self._batch:
@@ -93,11 +98,14 @@ class Writer(io.RawIOBase):
         self._position += size
         return size
 
+    def _working_encoder(self) -> ChunkEncoder | ZstdEncoder:
+        if self._encoder is None:
+            raise ValueError("an earlier write to this stream failed")
+        return self._encoder
+
     def _push(self, data: Any, flushes: bool = False, ends: bool = False) -> None:
         # After a failure some bytes are lost, so the stream must never look complete.
-        encoder, self._encoder = self._encoder, None
-        if encoder is None:
-            raise ValueError("an earlier write to this stream failed")
+        encoder, self._encoder = self._working_encoder(), None
         self._write(memoryview(encoder.push(data, flushes, ends)))
         self._encoder = None if ends else encoder
 
