@@ -65,6 +65,14 @@ def test_shared_storages_travel_by_handle(strategy, method):
     assert (private[0], private.is_shared()) == (0, False)
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_retiring_worker_delivers_its_last_result(method):
+    storage = tk.IntStorage(1)
+    with multiprocessing.get_context(method).Pool(1, maxtasksperchild=1) as pool:
+        results = pool.starmap_async(mark, [(storage, storage)] * 2, chunksize=1).get(60)
+    assert [made.tolist() for _, made in results] == [[9], [9]]
+
+
 def test_ten_thousand_storages_need_few_descriptors(strategy):
     result = run(f"""
 import multiprocessing, resource

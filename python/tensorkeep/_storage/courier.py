@@ -51,9 +51,13 @@ class _Courier:
                 return
         connection.settimeout(_CLIENT_TIMEOUT)
         request = connection.recv(1 + _TICKET_BYTES)
-        segment = self.waiting.pop(request[1:], None)
-        if segment is not None and request[:1] == _FETCH:
-            socket.send_fds(connection, [b"."], [segment.fileno()])
+        ticket = request[1:]
+        try:
+            if request[:1] == _FETCH and (segment := self.waiting.get(ticket)) is not None:
+                socket.send_fds(connection, [b"."], [segment.fileno()])
+        finally:
+            # Only now, since the process may exit as soon as nothing is waiting.
+            self.waiting.pop(ticket, None)
 
 
 _courier: _Courier | None = None
@@ -80,6 +84,10 @@ def offer(segment: _Segment) -> tuple[str, bytes]:
     ticket = os.urandom(_TICKET_BYTES)
     _courier.waiting[ticket] = segment
     return _courier.address, ticket
+
+
+def has_offers() -> bool:
+    return _courier is not None and bool(_courier.waiting)
 
 
 def fetch(address: str, ticket: bytes) -> int:

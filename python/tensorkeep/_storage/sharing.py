@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import multiprocessing.util
 import os
+import time
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,6 +14,8 @@ from tensorkeep._native import UntypedStorage, _Segment, empty_cache
 from tensorkeep._storage import courier, pickling
 
 _Key = tuple[int, int, int]
+
+_LONGEST_FAREWELL = 5.0
 
 # One object for each segment, so that a pickle holds one handle however many storages share it.
 _travelling: weakref.WeakValueDictionary[_Key, _Segment] = weakref.WeakValueDictionary()
@@ -74,8 +77,17 @@ def _receive_name(name: str) -> _Segment:
     return segment
 
 
+def _await_receivers() -> None:
+    """A pool that retires a worker would otherwise lose its last result, and wait for ever."""
+    parent, deadline = multiprocessing.parent_process(), time.monotonic() + _LONGEST_FAREWELL
+    while courier.has_offers() and parent and parent.is_alive() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
 def _release_at_exit(_: object = None) -> None:
-    """Unlike `atexit`, this also runs in workers. It removes the names that only the pool holds."""
+    """Unlike `atexit`, this also runs in workers, after their queues are flushed."""
+    multiprocessing.util.Finalize(None, _await_receivers, exitpriority=-99)
+    # Removes the names that only the pool holds.
     multiprocessing.util.Finalize(None, empty_cache, exitpriority=-100)
 
 
