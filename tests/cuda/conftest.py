@@ -25,7 +25,7 @@ def driver_path(tmp_path_factory):
     command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-pthread", "-O1", "-Wall"]
     command += [f"-I{header.parent}" for header in headers]
     source = Path(__file__).with_name("driver_double.c")
-    subprocess.run([*command, source, "-o", library], check=True)
+    subprocess.run([*command, source, "-o", library, "-ldl"], check=True)
     return str(library)
 
 
@@ -35,6 +35,7 @@ def driver(driver_path, monkeypatch):
     monkeypatch.setenv("TENSORKEEP_CUDA_DRIVER", driver_path)
     driver = Driver(ctypes.CDLL(driver_path))
     if HAS_GPU:
+        torch.cuda.init()  # Until then torch takes all memory for pageable.
         yield driver
         return
     gc.freeze()  # Makes the collection below quick.

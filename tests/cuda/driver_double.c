@@ -5,6 +5,7 @@
  * recorded for the tests to find. Where cuda.h is at hand, the compiler checks each signature. */
 
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -27,7 +28,6 @@ typedef struct { char reserved[64]; } CUipcMemHandle;
 enum {
     INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, ALREADY_REGISTERED = 712,
-    LAUNCH_FAILED = 719,
 };
 enum { DEVICES = 2, MOST = 8192, GARBAGE = 0xAB, ANY = -1, CONTEXTS = 0x1000, HANDLES = 0x10000 };
 static const size_t CAPACITY = (size_t)1 << 30;
@@ -51,7 +51,7 @@ static int active[DEVICES], stream_devices[MOST] = {0, 1}, stream_count = DEVICE
 static struct { int alive; Point point; } events[MOST];
 static Range ranges[MOST];
 static Work *queue;
-static long serial, pageable_bytes, most_queued, failure_countdown;
+static long serial, pageable_bytes, most_queued, waits_with_gil, failure_countdown, failure_code;
 static char misuses[4096], failing[64];
 static __thread int stack[16], depth;
 
@@ -68,7 +68,7 @@ static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&mutex); }
 #define ENTER \
     if (initialised_by != getpid()) return NOT_INITIALIZED; \
     LOCKED; \
-    if (!strcmp(failing, __func__) && failure_countdown-- == 0) return LAUNCH_FAILED
+    if (!strcmp(failing, __func__) && failure_countdown-- == 0) return failure_code
 #define IN_CONTEXT ENTER; REQUIRE(depth > 0, INVALID_CONTEXT)
 #define CURRENT stack[depth - 1]
 #define ON_STREAM \
@@ -138,6 +138,13 @@ static void run_until(Point point) {
 }
 
 static Point now(int stream) { return (Point){CURRENT, stream, serial}; }
+
+static CUresult wait_for(int stream) {
+    int (*holds_gil)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    waits_with_gil += holds_gil();
+    run_until(now(stream));
+    return 0;
+}
 
 static CUresult enqueue(int stream, Work work) {
     Work **link = &queue;
@@ -225,7 +232,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
     return depth ? (*device = CURRENT, 0) : INVALID_CONTEXT;
 }
 
-CUresult cuCtxSynchronize(void) { IN_CONTEXT; run_until(now(ANY)); return 0; }
+CUresult cuCtxSynchronize(void) { IN_CONTEXT; return wait_for(ANY); }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t len) {
     IN_CONTEXT; REQUIRE(len > 0, INVALID_VALUE);
@@ -320,7 +327,7 @@ CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
 
 CUresult cuStreamQuery(CUstream handle) { ON_STREAM; return first_before(now(stream)) ? NOT_READY : 0; }
 
-CUresult cuStreamSynchronize(CUstream handle) { ON_STREAM; run_until(now(stream)); return 0; }
+CUresult cuStreamSynchronize(CUstream handle) { ON_STREAM; return wait_for(stream); }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
     ON_STREAM; WITH_EVENT; REQUIRE(flags == 0, INVALID_VALUE);
@@ -386,12 +393,16 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr base) { IN_CONTEXT; return release(__fu
 /* What the tests ask. */
 
 const char *double_misuses(void) { return misuses; }
-void double_reset(void) { LOCKED; misuses[0] = failing[0] = pageable_bytes = most_queued = 0; }
-void double_fail(const char *function, long after) { strcpy(failing, function), failure_countdown = after; }
+void double_reset(void) { LOCKED; misuses[0] = failing[0] = pageable_bytes = most_queued = waits_with_gil = 0; }
+long double_waits_with_gil(void) { return waits_with_gil; }
 long double_is_initialised(void) { return initialised_by != 0; }
 long double_context_depth(void) { return depth; }
 long double_pageable_bytes(void) { return pageable_bytes; }
 long double_most_queued(void) { return most_queued; }
+
+void double_fail(const char *function, long after, int code) {
+    strcpy(failing, function), failure_countdown = after, failure_code = code;
+}
 
 static long bytes_of(Kind kind) {
     LOCKED;

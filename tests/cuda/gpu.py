@@ -11,6 +11,7 @@ import tensorkeep as tk
 HAS_GPU = torch.cuda.is_available()
 DEVICES = torch.cuda.device_count() if HAS_GPU else 2
 MIB = 1 << 20
+OUT_OF_MEMORY, LAUNCH_FAILED = 2, 719
 
 
 class Driver:
@@ -51,8 +52,8 @@ class Driver:
         self.library.double_misuses.restype = ctypes.c_char_p
         return self.library.double_misuses().decode()
 
-    def fail(self, function, after=0):
-        self.library.double_fail(function.encode(), ctypes.c_long(after))
+    def fail(self, function, after=0, code=LAUNCH_FAILED):
+        self.library.double_fail(function.encode(), ctypes.c_long(after), code)
 
 
 class Stream:
@@ -130,3 +131,15 @@ class Foreign:
         if self.stream:
             self.stream.precede(stream or 1)
         return torch._C._to_dlpack_versioned(self.tensor)
+
+
+class Unversioned(Foreign):
+    """An array from before DLPack 1.0, which cannot say whether it may be written."""
+
+    def __dlpack__(self, *, stream=None):
+        return torch._C._to_dlpack(self.tensor)
+
+
+class MutableUnversioned(Unversioned):
+    def __setitem__(self, index, value):
+        self.tensor[index] = value

@@ -5,7 +5,18 @@ import io
 import pytest
 import safetensors.torch
 import torch
-from gpu import DEVICES, HAS_GPU, MIB, Foreign, on_cpu, on_gpu, tensor_over, torch_storage
+from gpu import (
+    DEVICES,
+    HAS_GPU,
+    MIB,
+    Foreign,
+    MutableUnversioned,
+    Unversioned,
+    on_cpu,
+    on_gpu,
+    tensor_over,
+    torch_storage,
+)
 
 import tensorkeep as tk
 import tensorkeep.torch as tkt
@@ -164,6 +175,37 @@ def test_destinations_are_checked_before_any_is_written(tmp_path):
         with pytest.raises(tk.MismatchError):
             tk.load_into({"a": first, "b": second}, tmp_path / "model.pt")
     assert first.tolist() == [0, 0]
+
+
+def test_an_old_dlpack_array_is_filled_only_if_it_takes_assignments(tmp_path):
+    tk.save({"host": random(2), "device": random(3)}, tmp_path / "model.pt")
+    host, device = torch.zeros(2), on_gpu(torch.zeros(3))
+    for frozen in (Unversioned(device), tk.as_storage(Unversioned(device))):
+        with pytest.raises(tk.MismatchError, match="read-only"):
+            tk.load_into({"host": host, "device": frozen}, tmp_path / "model.pt")
+    assert not host.any()
+    tk.load_into({"host": host, "device": MutableUnversioned(device)}, tmp_path / "model.pt")
+    assert torch.equal(on_cpu(device), random(3))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_checkpointer_replaces_jax_arrays(is_sharded, tmp_path):
+    jnp = pytest.importorskip("jax.numpy")
+    saved, state = {"weight": jnp.ones(3)}, {"weight": jnp.zeros(3)}
+    memory = on_gpu(torch.zeros(3))
+
+    def device(_):
+        if is_sharded:
+            raise BufferError("only unsharded arrays are exported")
+        return 2, 0
+
+    cls = type(state["weight"])
+    with pytest.MonkeyPatch.context() as patch, tk.Checkpointer(tmp_path) as checkpoints:
+        patch.setattr(cls, "__dlpack_device__", device)
+        patch.setattr(cls, "__dlpack__", lambda *_, **__: Foreign(memory).__dlpack__())
+        checkpoints.save(1, saved).result()
+        checkpoints.restore(state)
+    assert (state["weight"].tolist(), on_cpu(memory).tolist()) == ([1] * 3, [0] * 3)
 
 
 def test_damage_is_found_on_the_way_to_the_device():

@@ -1,5 +1,7 @@
 """`pin_memory=True` pins the workers' arenas."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from gpu import HAS_GPU
@@ -27,11 +29,21 @@ def loader(monkeypatch):
     return StatefulDataLoader(Rows(), batch_size=2, num_workers=1, pin_memory=True)
 
 
+def mapping_of(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+    return ""
+
+
 def test_batches_arrive_pinned_in_slots_that_are_reused(loader):
     addresses = set()
     for index, batch in enumerate(loader):
         assert tk.as_storage(batch).is_pinned()
         assert (batch == index).all()
+        # Not a copy by torch, which may make one of the first.
+        assert index == 0 or "memfd:tensorkeep" in mapping_of(batch.data_ptr())
         addresses.add(batch.data_ptr())
     assert len(addresses) < 20
 

@@ -1,5 +1,6 @@
 """CUDA and other processes: no driver, forks, and storages that travel by handle."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -131,6 +132,25 @@ def test_sent_memory_is_kept_until_the_receiver_is_done(driver, side_stream, end
             receiver.wait()
         tk.empty_cache()
         assert HAS_GPU or driver.count("device_bytes") == 0
+
+
+def test_a_handle_follows_the_work_of_every_stream(driver):
+    storage = U(4, device="cuda")
+    driver.stream().fill(storage, 8)
+    assert run(f"print(U._new_shared_cuda(*{storage._share_cuda_()})[3])") == ["8"]
+    assert len(storage.resize_(1)) == 1
+
+
+def test_a_handle_in_use_cannot_be_taken_back():
+    handle = U([7]).cuda()._share_cuda_()
+    script = f"storage = U._new_shared_cuda(*{handle})\nprint(flush=True)\ninput()\n"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command(script + "print(storage[0])"), **pipes) as receiver:
+        receiver.stdout.readline()
+        with pytest.raises(RuntimeError, match="stale"):
+            U._new_shared_cuda(*handle)
+        gc.collect()
+        assert receiver.communicate("\n")[0] == "7\n"
 
 
 def test_handles_are_checked_and_used_once():

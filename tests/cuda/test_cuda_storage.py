@@ -4,12 +4,14 @@ import copy
 import ctypes
 import io
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from gpu import DEVICES, HAS_GPU, MIB, Foreign, on_cpu, on_gpu
+from gpu import DEVICES, HAS_GPU, MIB, OUT_OF_MEMORY, Foreign, MutableUnversioned, on_cpu, on_gpu
 
 import tensorkeep as tk
 
@@ -183,6 +185,14 @@ def test_other_libraries_memory_is_borrowed(wrap):
         storage.resize_(1)
 
 
+def test_a_jax_array_is_borrowed_read_only(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=MutableUnversioned))
+    storage = tk.as_storage(MutableUnversioned(on_gpu(torch.ones(1))))
+    assert storage.tolist() == [1]
+    with pytest.raises(BufferError, match="read-only"):
+        storage.fill_(0)
+
+
 @pytest.mark.skipif(not HAS_GPU, reason="torch cannot use the double")
 def test_torch_shares_our_memory_and_may_move_its_own():
     storage = tk.FloatStorage([1, 2]).cuda()
@@ -204,6 +214,34 @@ def test_threads_race_moves_against_reads():
 
     with ThreadPoolExecutor(4) as threads:
         assert set(threads.map(work, range(60))) == {1}
+
+
+def test_threads_that_write_alternate_elements_lose_nothing():
+    storage = tk.TypedStorage(MIB, dtype="uint8", device="cuda")
+
+    def write(start):
+        for value in range(1, 30):
+            storage[start::2] = value
+            assert storage[start] == value
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(write, range(2)))
+    assert (storage.cpu().numpy() == 29).all()
+
+
+def test_other_threads_run_while_a_call_waits_for_the_device(double):
+    storage = U(4).pin_memory().cuda()
+    capsule = storage.clone().__dlpack__()
+    assert storage.resize_(5).to(device="cpu", non_blocking=True).nbytes() == 5
+    del storage, capsule
+    assert double.count("waits_with_gil") == 0
+
+
+def test_a_full_device_gets_back_what_torch_has_cached(double, side_stream, monkeypatch):
+    emptied = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    double.fail("cuMemAlloc_v2", code=OUT_OF_MEMORY)
+    assert (U([1]).cuda().tolist(), emptied) == ([1], [True])
 
 
 def test_a_driver_error_names_its_call(double):

@@ -54,6 +54,13 @@ t()._size(); t()._nbytes(); t()._element_size(); t()._getitem(1); t()._share_mem
 t()._pickle_storage_type(); t()._to(m.int8); t()._deepcopy({}); t()._resize_(1); t()._setitem(0, 1)
 u()._get_filename(); u()._get_shared_fd(); list(reversed(u())); list(reversed(t())); 2 in t()
 bool(U()); u() == u(); t().filename; t().is_cuda; t().get_device(); t().cpu().is_hpu
+T(dtype=1); U({0: 1}); t().copy_(source=t()); U.from_file('f', 1, 4).filename
+F.from_file('f', 0, 1); U(b'ab', device='meta'); U((1, 2))
+U.from_file('f', True, 0).filename; U.from_file('f', True, 0).is_shared(); U.from_file('\0', 0, 1)
+U.from_file('f', True, 4)[1:].filename; type('Sub', (U,), {})([1, 2])[1:]; m.device('cuda:01')
+put(t(m.int8), slice(4), torch.tensor([1, 300, 2, 3])); put(t(), slice(3), torch.ones(2))
+put(t(m.qint8), slice(0, 4, 2), torch.arange(4)[::2]); put(t(), slice(3), torch.ones(1).bfloat16())
+put(t(m.cfloat), slice(2), torch.tensor([1j, 2]).conj()); put(t(), 1, torch.tensor([True]))
 repr(t()).replace('torch.storage', 'tensorkeep').replace('torch', 'tensorkeep')
 """
 

@@ -178,3 +178,20 @@ def test_a_collection_during_construction_is_harmless():
     finally:
         gc.set_threshold(*thresholds)
     assert [storage[0] for storage in storages] == list(range(2000))
+
+
+@pytest.mark.parametrize("base", [tk.UntypedStorage, tk.TypedStorage])
+def test_copies_keep_the_slots_of_a_subclass(base):
+    storage = type("Slotted", (base,), {"__slots__": ("slot",)})(1)
+    storage.slot, storage.plain = [1], [2]
+    shallow, deep = storage.clone(), copy.deepcopy(storage)
+    assert (shallow.slot is storage.slot, shallow.plain is storage.plain) == (True, True)
+    assert (deep.slot, deep.plain, deep.slot is storage.slot) == ([1], [2], False)
+
+
+def test_an_assigned_array_may_overlap_the_storage_or_have_any_layout():
+    storage = tk.FloatStorage([1, 2, 3, 4])
+    storage[1:] = storage.numpy()[:3]
+    assert storage.tolist() == [1, 1, 2, 3]
+    storage[::2] = np.arange(4, dtype=">i2")[::-2]
+    assert storage.tolist() == [3, 1, 1, 3]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkeep import _native
+from tensorkeep._errors import MismatchError
 from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
 
@@ -110,6 +111,8 @@ def request_for(view: TensorView, target: Any) -> Request | None:
     found = cuda.locate(target)
     if found is None or not cuda.holds_its_values(target):
         return None
+    if not _native._is_writable_cuda(found.memory):
+        raise MismatchError(f"a {type(target).__name__} in the destination is read-only")
     order = sorted(range(len(found.shape)), key=found.strides.__getitem__, reverse=True)
     run = found.run(order)
     return None if run is None else (view.arrange(list(order)), found.dtype, run)

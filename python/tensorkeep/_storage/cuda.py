@@ -29,6 +29,13 @@ def current_stream(index: int) -> int:
     return handle or _LEGACY_STREAM
 
 
+def release_idle_memory() -> None:
+    """Gives the driver what torch's allocator has cached and what other processes have returned."""
+    _native.empty_cache()
+    if cuda := _torch_cuda():
+        cuda.empty_cache()
+
+
 def is_nvidia(device: Any) -> bool:
     """Whether a torch device is one of the CUDA driver's. ROCm's are also called "cuda"."""
     return device.type == "cuda" and not sys.modules["torch"].version.hip
@@ -65,14 +72,31 @@ class Located(NamedTuple):
         return run
 
 
+def _is_jax(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def _exports_cuda(value: Any) -> bool:
+    try:
+        return hasattr(type(value), "__dlpack_device__") and (
+            value.__dlpack_device__()[0] == _DLPACK_CUDA
+        )
+    except BufferError:
+        # It lies on several devices, or on one that DLPack does not know.
+        return False
+
+
 def is_foreign(value: Any) -> bool:
-    """Whether it is a CUDA array that we know only through DLPack, such as CuPy's."""
+    """Whether it is a CUDA array that we know only through DLPack, such as CuPy's.
+
+    JAX's are not: they are immutable, so they are replaced and never filled.
+    """
     torch = sys.modules.get("torch")
     return (
-        hasattr(type(value), "__dlpack_device__")
-        and not isinstance(value, _native._StorageBase)
+        not isinstance(value, _native._StorageBase)
         and not (torch and isinstance(value, torch.Tensor))
-        and value.__dlpack_device__()[0] == _DLPACK_CUDA
+        and not _is_jax(value)
+        and _exports_cuda(value)
     )
 
 
@@ -88,7 +112,13 @@ def locate(value: Any) -> Located | None:
         return _locate_storage(_native._borrow_torch_cuda(untyped), value)
     if torch and isinstance(value, torch.Tensor):
         return _locate_tensor(value) if value.is_cuda and is_nvidia(value.device) else None
-    borrowed = _native._borrow_cuda(_capsule(value) if is_foreign(value) else value)
+    if not is_foreign(value):
+        return _locate_capsule(value, is_mutable=False)
+    return _locate_capsule(_capsule(value), is_mutable=hasattr(type(value), "__setitem__"))
+
+
+def _locate_capsule(capsule: Any, is_mutable: bool) -> Located | None:
+    borrowed = _native._borrow_cuda(capsule, is_mutable)
     if borrowed is None:
         return None
     storage, shape, strides = borrowed
@@ -134,6 +164,8 @@ def holds_its_values(array: Any) -> bool:
 
 
 def as_storage(value: Any) -> TypedStorage | None:
+    if _is_jax(value) and _exports_cuda(value):
+        value = _capsule(value)
     found = locate(value) if holds_its_values(value) else None
     if found is None:
         return None

@@ -103,8 +103,10 @@ def receive(
     if handle is None:
         return UntypedStorage(0, device=device)
     # A process cannot open its own handle.
-    if (own := _lent.pop(counter_name, None)) is not None:
+    if (own := _lent.get(counter_name)) is not None:
+        # This refuses a used handle, whose memory must stay lent.
         decline(counter_name, 0)
+        _lent.pop(counter_name, None)
         return own[1]
     return _native._open_cuda(device, handle, offset, nbytes, _Lease(_unused_counter(counter_name)))
 

@@ -26,6 +26,17 @@ def numpy_bytes(array: Any) -> Any:
     return np.asarray(array).reshape(-1).view(np.uint8)
 
 
+def dense(array: Any) -> Any:
+    """The numbers of a NumPy array or a tensor in contiguous CPU memory, else None."""
+    np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if np is not None and type(array) is np.ndarray and not array.dtype.hasobject:
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        return np.ascontiguousarray(array, native)
+    if torch is not None and type(array) in (torch.Tensor, torch.nn.Parameter):
+        return array.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return None
+
+
 def locate_in_torch(obj: Any) -> tuple[torch.UntypedStorage, int, int, torch.dtype] | None:
     """The storage, byte offset, byte count and dtype of a torch tensor or storage, else None."""
     torch = sys.modules.get("torch")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from tensorkeep import _native
@@ -57,6 +58,14 @@ def state_of(storage: Any) -> object:
     return storage.__getstate__() or None
 
 
+def _copy_attributes(source: Any, target: Any, duplicate: Callable[[Any], Any]) -> None:
+    state: Any = duplicate(object.__getstate__(source))
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    target.__dict__.update(attributes or {})
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+
+
 def like(storage: Any, untyped: UntypedStorage) -> Any:
     """A storage with the class, dtype and attributes of `storage`, over `untyped`."""
     result: TypedStorage | UntypedStorage
@@ -64,7 +73,7 @@ def like(storage: Any, untyped: UntypedStorage) -> Any:
         result = rebuild_typed(type(storage), untyped, storage.dtype.name)
     else:
         result = as_class(type(storage), untyped)
-    result.__dict__.update(storage.__dict__)
+    _copy_attributes(storage, result, lambda state: state)
     return result
 
 
@@ -74,5 +83,5 @@ def deep_copy(storage: Any, memo: dict[int, object]) -> object:
     else:
         result = UntypedStorage.clone(storage)
     memo[id(storage)] = result
-    result.__dict__.update(copy.deepcopy(storage.__dict__, memo))
+    _copy_attributes(storage, result, lambda state: copy.deepcopy(state, memo))
     return result

@@ -50,6 +50,23 @@ pub fn stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
     Ok(unsafe { Stream::from_handle(device, handle.extract()?) })
 }
 
+/// Drops memory without the GIL. Freeing waits for the device, whose work may in turn wait for
+/// another Python thread, as a collective or a host callback does.
+pub struct FreedDetached<T: Send>(Option<T>);
+
+impl<T: Send> FreedDetached<T> {
+    pub fn new(memory: T) -> Self {
+        Self(Some(memory))
+    }
+}
+
+impl<T: Send> Drop for FreedDetached<T> {
+    fn drop(&mut self) {
+        let memory = self.0.take();
+        Python::try_attach(|py| py.detach(|| drop(memory)));
+    }
+}
+
 /// Runs `work` with the caller's stream and without the GIL.
 pub fn on_stream<T: Send>(
     py: Python<'_>,

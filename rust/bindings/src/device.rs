@@ -83,12 +83,21 @@ impl Device {
         let (kind, index) = text
             .split_once(':')
             .map_or((text, None), |(kind, index)| (kind, Some(index)));
+        // Without a sign or leading zeros.
+        let number = |digits: &str| {
+            digits
+                .parse()
+                .ok()
+                .filter(|index: &u8| index.to_string() == digits)
+        };
         Ok(Self {
             kind: TYPES
                 .into_iter()
                 .find(|known| *known == kind)
                 .ok_or_else(invalid)?,
-            index: index.map(str::parse).transpose().map_err(|_| invalid())?,
+            index: index
+                .map(|digits| number(digits).ok_or_else(invalid))
+                .transpose()?,
         })
     }
 }

@@ -3,6 +3,7 @@
 mod block;
 mod casts;
 mod common;
+mod contents;
 mod cuda_exchange;
 mod devices;
 mod elements;

@@ -41,21 +41,25 @@ pub struct CudaTensor {
     pub strides: Vec<usize>,
 }
 
-/// `None`, with the capsule left unused, unless it holds CUDA memory.
-pub fn import_cuda(capsule: &Bound<'_, PyAny>) -> PyResult<Option<CudaTensor>> {
+/// `None`, with the capsule left unused, unless it holds CUDA memory. An unversioned capsule is
+/// read-only unless `is_mutable`.
+pub fn import_cuda(capsule: &Bound<'_, PyAny>, is_mutable: bool) -> PyResult<Option<CudaTensor>> {
     if !is_on_cuda(capsule) {
         return Ok(None);
     }
     match Imported::<Versioned>::take(capsule) {
-        Some(imported) => Some(adopt(capsule.py(), imported)),
-        None => {
-            Imported::<Unversioned>::take(capsule).map(|imported| adopt(capsule.py(), imported))
-        }
+        Some(imported) => Some(adopt(capsule.py(), imported, false)),
+        None => Imported::<Unversioned>::take(capsule)
+            .map(|imported| adopt(capsule.py(), imported, is_mutable)),
     }
     .transpose()
 }
 
-fn adopt<M: Managed>(py: Python<'_>, imported: Imported<M>) -> PyResult<CudaTensor> {
+fn adopt<M: Managed>(
+    py: Python<'_>,
+    imported: Imported<M>,
+    known_writable: bool,
+) -> PyResult<CudaTensor> {
     let (tensor, flags) = imported.contents()?;
     let dtype = dtype_of(tensor)?;
     let (shape, strides, len) = layout(tensor, dtype).ok_or_else(|| {
@@ -66,10 +70,9 @@ fn adopt<M: Managed>(py: Python<'_>, imported: Imported<M>) -> PyResult<CudaTens
     }
     let device = cuda::device(py, Some(tensor.device_id as usize))?;
     let address = (tensor.data.addr() as u64).wrapping_add(tensor.byte_offset);
+    let writable = known_writable || flags & READ_ONLY == 0;
     // SAFETY: the producer keeps the elements, which span `len` bytes, until `imported` is dropped.
-    let memory = unsafe {
-        DeviceBuffer::from_foreign(device, address, len, flags & READ_ONLY == 0, imported)
-    };
+    let memory = unsafe { DeviceBuffer::from_foreign(device, address, len, writable, imported) };
     Ok(CudaTensor {
         memory,
         dtype,

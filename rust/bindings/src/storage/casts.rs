@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyNotImplementedError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use tensorkeep_kernels::{CastError, DType, parallel};
 
-use super::block::{Contents, bulk};
+use super::contents::{Contents, bulk};
 use super::exchange::as_storage;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tensorkeep_kernels::parallel;
 
-use super::block::{Contents, Origin, bulk};
+use super::contents::{Contents, Origin, bulk};
 use super::exchange::borrow_contents;
 use super::on_device::transfer;
 use super::typed::TypedStorage;
@@ -40,6 +40,10 @@ impl Storage {
             )));
         }
         let len = scalar::byte_len(size, self.dtype)?;
+        if self.is_cuda() {
+            // A loan to another process holds the memory in place until its return is noticed.
+            call_python(py, "cuda_sharing", "collect", ())?;
+        }
         let turn = self.block.turn(py, true)?;
         if matches!(
             self.block.contents().origin,
@@ -124,7 +128,7 @@ impl Storage {
 
     /// Copies the bytes of `src`, a storage or any contiguous array of the same size in bytes.
     #[pyo3(signature = (src, non_blocking=None))]
-    fn copy_<'py>(
+    pub(super) fn copy_<'py>(
         slf: Bound<'py, Self>,
         src: &Object<'py>,
         non_blocking: Option<bool>,

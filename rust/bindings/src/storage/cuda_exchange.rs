@@ -11,7 +11,7 @@ use super::on_device::{OnDevice, torch_extent};
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, call_python, error};
-use crate::cuda::{self, OrRaise, on_stream};
+use crate::cuda::{self, FreedDetached, OrRaise, on_stream};
 use crate::dlpack;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -49,10 +49,11 @@ pub fn hand_over(py: Python<'_>, memory: &DeviceBuffer, consumer: Option<i64>) -
 /// A storage over all that a capsule's tensor spans, with the tensor's shape and strides.
 type Borrowed<'py> = (Bound<'py, TypedStorage>, Vec<usize>, Vec<usize>);
 
-/// `None`, with the capsule left unused, unless it holds CUDA memory.
+/// `None`, with the capsule left unused, unless it holds CUDA memory. `is_mutable` answers for a
+/// capsule too old to say whether it may be written.
 #[pyfunction]
-fn _borrow_cuda<'py>(capsule: &Object<'py>) -> PyResult<Option<Borrowed<'py>>> {
-    let Some(tensor) = dlpack::import_cuda(capsule)? else {
+fn _borrow_cuda<'py>(capsule: &Object<'py>, is_mutable: bool) -> PyResult<Option<Borrowed<'py>>> {
+    let Some(tensor) = dlpack::import_cuda(capsule, is_mutable)? else {
         return Ok(None);
     };
     let borrowed = OnDevice {
@@ -82,22 +83,32 @@ fn _borrow_torch_cuda<'py>(storage: &Object<'py>) -> PyResult<Bound<'py, Untyped
     UntypedStorage::create(py, borrowed.into())
 }
 
+#[pyfunction]
+fn _is_writable_cuda(storage: &Bound<'_, Storage>) -> PyResult<bool> {
+    let contents = storage.get().block.contents();
+    let memory = contents.device_memory(storage.py())?;
+    Ok(memory.is_some_and(DeviceBuffer::is_writable))
+}
+
 /// The handle of the allocation that holds a storage, and the offset in it.
 #[pyfunction]
-fn _export_cuda<'py>(storage: &Object<'py>) -> PyResult<(Bound<'py, PyBytes>, usize)> {
-    let memory = settled_device_memory(storage)?;
+fn _export_cuda<'py>(storage: &Bound<'py, Storage>) -> PyResult<(Bound<'py, PyBytes>, usize)> {
+    let (py, contents) = (storage.py(), storage.get().block.contents());
+    let memory = contents.device_memory(py)?;
     let memory = memory.ok_or_else(|| error::runtime("only a CUDA storage has a CUDA handle"))?;
     if !memory.is_writable() {
         return Err(PyBufferError::new_err(
             "another process cannot keep memory read-only",
         ));
     }
-    let (handle, offset) = ipc::export(&memory).map_err(|cause| {
+    // A queue pickles on a thread of its own, which cannot tell the sender's stream.
+    py.detach(|| memory.device().synchronize()).or_raise(py)?;
+    let (handle, offset) = ipc::export(memory).map_err(|cause| {
         error::runtime(format!(
             "cannot send this CUDA memory; if it was received or borrowed, send a clone(): {cause}"
         ))
     })?;
-    Ok((PyBytes::new(storage.py(), &handle), offset))
+    Ok((PyBytes::new(py, &handle), offset))
 }
 
 /// A storage over another process's memory. `lease` is dropped once that is closed again.
@@ -113,8 +124,11 @@ fn _open_cuda<'py>(
     let handle = handle
         .try_into()
         .map_err(|_| error::runtime("not a tensorkeep CUDA handle"))?;
-    let whole = ipc::open(cuda::device(py, Some(device))?, handle).or_raise(py)?;
+    let device = cuda::device(py, Some(device))?;
+    let whole = py.detach(|| ipc::open(device, handle)).or_raise(py)?;
     let memory = whole
+        .clone()
+        .with_guard(FreedDetached::new(whole))
         .slice(offset..offset.saturating_add(len))
         .or_raise(py)?;
     let memory = memory.with_guard(lease.unbind());
@@ -171,5 +185,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(_borrow_torch_cuda, module)?)?;
     module.add_function(wrap_pyfunction!(_cuda_index, module)?)?;
     module.add_function(wrap_pyfunction!(_export_cuda, module)?)?;
+    module.add_function(wrap_pyfunction!(_is_writable_cuda, module)?)?;
     module.add_function(wrap_pyfunction!(_open_cuda, module)?)
 }

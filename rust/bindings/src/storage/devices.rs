@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use tensorkeep_cuda::pinned;
 use tensorkeep_kernels::parallel;
 
-use super::block::{Contents, bulk};
+use super::contents::{Contents, bulk};
 use super::on_device::transfer;
 use super::{Storage, error};
 use crate::cuda;

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::slice::PySliceIndices;
 use tensorkeep_kernels::{interrupt, parallel};
 
-use super::block::{Block, bulk};
+use super::block::Block;
+use super::contents::bulk;
 use super::on_device;
 use super::typed::TypedStorage;
 use super::{Storage, error, scalar};
@@ -78,6 +79,9 @@ impl Storage {
                 if step == 1 && elements.len() == width && count > 1 {
                     return parallel::fill(span, elements);
                 }
+                if elements.len() == span.len() && count > 1 {
+                    return parallel::copy(elements, span);
+                }
                 let targets = span.chunks_exact_mut(width).step_by(step);
                 let pairs = targets.zip(elements.chunks_exact(width).cycle());
                 for (index, (target, element)) in pairs.enumerate() {
@@ -91,13 +95,17 @@ impl Storage {
             .map_err(error::runtime)
         };
         if self.is_cuda() {
-            let (_turn, contents) = (self.block.turn(py, false)?, self.block.contents());
+            // The gaps of a strided span are written back too, so nobody else may write meanwhile.
+            let (_turn, contents) = (self.block.turn(py, step > 1)?, self.block.contents());
             if let Some(memory) = contents.device_memory(py)? {
                 let span = memory.slice(range).or_raise(py)?;
-                if step > 1 || elements.len() > width {
+                if step > 1 {
                     return on_device::edit(py, &span, scatter);
                 }
                 on_device::check_writable(py, &span)?;
+                if elements.len() > width {
+                    return on_device::upload(py, elements, &span);
+                }
                 return on_stream(py, span.device(), |stream| stream.fill(&span, elements));
             }
         }

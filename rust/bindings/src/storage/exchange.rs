@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
-use super::block::{Contents, Origin};
+use super::contents::{Contents, Origin};
 use super::cuda_exchange::hand_over;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;

@@ -6,11 +6,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tensorkeep_buffer::shared::{Region, Segment};
+use tensorkeep_buffer::shared::{Access, Region, Segment};
 use tensorkeep_buffer::{Buffer, MapMode};
 
-use super::block::{Contents, Origin};
+use super::contents::{Contents, Origin};
 use super::untyped::UntypedStorage;
 use super::{Storage, call_python, error, segments};
 
@@ -33,6 +34,13 @@ fn map_shared(path: &Path, len: usize) -> io::Result<Segment> {
     })
 }
 
+/// torch takes any integer for `shared`.
+pub(super) fn truth(value: &Object<'_>) -> PyResult<bool> {
+    value
+        .extract()
+        .or_else(|_| Ok(value.extract::<i64>()? != 0))
+}
+
 #[pymethods]
 impl UntypedStorage {
     /// Maps the first `nbytes` of a file. If `shared`, writes reach the file, which is created or
@@ -41,10 +49,15 @@ impl UntypedStorage {
     #[pyo3(signature = (filename, shared=false, nbytes=0))]
     pub(super) fn from_file<'py>(
         filename: &Object<'py>,
-        shared: bool,
+        #[pyo3(from_py_with = truth)] shared: bool,
         nbytes: i64,
     ) -> PyResult<Bound<'py, Self>> {
         let (py, path) = (filename.py(), filename.extract::<PathBuf>()?);
+        if path.as_os_str().as_encoded_bytes().contains(&0) {
+            return Err(PyValueError::new_err(
+                "the file name holds a null character",
+            ));
+        }
         let len = usize::try_from(nbytes)
             .map_err(|_| error::runtime(format!("a size cannot be negative, but is {nbytes}")))?;
         let failed = |cause| {
@@ -54,15 +67,13 @@ impl UntypedStorage {
                 cause,
             )
         };
-        let contents = if len == 0 {
-            Contents {
-                buffer: Buffer::default(),
-                origin: Origin::Mapped,
-            }
-        } else if shared {
-            let region = Arc::new(Region::whole(
-                py.detach(|| map_shared(&path, len)).map_err(failed)?,
-            ));
+        // As in torch, an empty mapping does not touch the file.
+        let contents = if shared {
+            let region = match len {
+                0 => Region::new(0, Access::Descriptor),
+                _ => py.detach(|| map_shared(&path, len)).map(Region::whole),
+            };
+            let region = Arc::new(region.map_err(failed)?);
             segments::adopt(py, &region)?;
             region.publish();
             let filename = Some(Arc::new(
@@ -71,6 +82,11 @@ impl UntypedStorage {
             Contents {
                 buffer: region.buffer(),
                 origin: Origin::Shared { region, filename },
+            }
+        } else if len == 0 {
+            Contents {
+                buffer: Buffer::default(),
+                origin: Origin::Mapped,
             }
         } else {
             let buffer =

@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::{Buffer, BufferMut};
 use tensorkeep_cuda::{Device, DeviceBuffer, Stream, pinned};
 
-use super::block::{Contents, Origin};
+use super::contents::{Contents, Origin};
 use super::{call_python, error};
-use crate::cuda::{OrRaise, on_stream};
+use crate::cuda::{FreedDetached, OrRaise, on_stream};
 use crate::device::Place;
 
 /// A blocking copy looks for Ctrl-C after this many bytes.
@@ -44,11 +44,17 @@ impl Contents {
     /// `len` bytes of arbitrary contents on a device.
     pub fn allocate_on(py: Python<'_>, device: Device, len: usize) -> PyResult<Self> {
         call_python(py, "cuda_sharing", "collect", (true,))?;
-        let memory = py
-            .detach(|| DeviceBuffer::for_overwrite(device, len))
-            .or_raise(py)?;
+        let allocate = || py.detach(|| DeviceBuffer::for_overwrite(device, len));
+        let memory = match allocate() {
+            Err(cause) if cause.is_out_of_memory() => {
+                call_python(py, "cuda", "release_idle_memory", ())?;
+                allocate()
+            }
+            outcome => outcome,
+        }
+        .or_raise(py)?;
         Ok(OnDevice {
-            memory,
+            memory: memory.clone().with_guard(FreedDetached::new(memory)),
             ours: true,
             anchor: None,
         }
@@ -65,8 +71,9 @@ impl Contents {
 
     /// `len` bytes of arbitrary contents in pinned memory.
     pub fn pinned(py: Python<'_>, device: Device, len: usize) -> PyResult<Self> {
+        let buffer = py.detach(|| pinned::allocate(device, len)).or_raise(py)?;
         Ok(Self {
-            buffer: py.detach(|| pinned::allocate(device, len)).or_raise(py)?,
+            buffer: buffer.clone().with_guard(FreedDetached::new(buffer)),
             origin: Origin::Pinned,
         })
     }
@@ -112,6 +119,11 @@ impl Contents {
                 return Ok(OnDevice { memory, ..whole }.into());
             }
             Origin::Owned | Origin::Mapped => Origin::Borrowed(None),
+            // The name would lead to other bytes, since a file is mapped from its start.
+            Origin::Shared { region, .. } => Origin::Shared {
+                region,
+                filename: None,
+            },
             origin => origin,
         };
         let buffer = self.buffer.slice(range).unwrap_or_default();
@@ -133,7 +145,7 @@ fn steps(len: usize) -> impl Iterator<Item = Range<usize>> {
         .map(move |start| start..len.min(start + STEP))
 }
 
-fn upload(py: Python<'_>, from: &[u8], to: &DeviceBuffer) -> PyResult<()> {
+pub fn upload(py: Python<'_>, from: &[u8], to: &DeviceBuffer) -> PyResult<()> {
     steps(from.len()).try_for_each(|step| {
         py.check_signals()?;
         on_stream(py, to.device(), |stream| {

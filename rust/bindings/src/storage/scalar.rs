@@ -24,7 +24,7 @@ enum Number {
 }
 
 /// The dtype through which elements are read and written: quantized ones as their integers.
-fn numeric(dtype: DType) -> PyResult<DType> {
+pub fn numeric(dtype: DType) -> PyResult<DType> {
     match dtype {
         DType::QInt8 => Ok(DType::Int8),
         DType::QInt32 => Ok(DType::Int32),

@@ -9,7 +9,7 @@ use std::time::Instant;
 use pyo3::prelude::*;
 use tensorkeep_buffer::shared::{self, Region, Segment, SegmentId};
 
-use super::block::Contents;
+use super::contents::Contents;
 use super::untyped::UntypedStorage;
 use super::{call_python, error};
 

@@ -9,7 +9,7 @@ use pyo3::types::PyBytes;
 use tensorkeep_buffer::shared::{Access, Draft, Region, Segment};
 use tensorkeep_kernels::{DType, Interrupted, pool};
 
-use super::block::{Contents, Origin, bulk};
+use super::contents::{Contents, Origin, bulk};
 use super::segments::{SharedSegment, adopt, sweep};
 use super::strategy::default_access;
 use super::typed::TypedStorage;

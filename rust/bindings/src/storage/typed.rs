@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use pyo3::exceptions::{PyIndexError, PyKeyError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyInt, PySequence, PySlice, PyTuple, PyType};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PySequence, PySlice, PyTuple, PyType};
 use pyo3::{PyTraverseError, PyVisit};
-use tensorkeep_kernels::DType;
+use tensorkeep_buffer::Buffer;
+use tensorkeep_kernels::{DType, parallel};
 
-use super::block::Contents;
+use super::contents::Contents;
 use super::elements::run;
 use super::scalar::{self, Use};
 use super::untyped::{UntypedStorage, copy_buffer};
-use super::{Storage, error};
+use super::{Storage, call_python, error};
 use crate::device::Place;
 use crate::dtype::{self, PyDType};
+use crate::memory::{Borrowed, borrow};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -69,19 +71,47 @@ fn bad_index(index: &Object<'_>) -> PyErr {
     ))
 }
 
+/// The values of a NumPy array or a tensor, cast as a whole. `None` for any other object.
+fn cast_array(array: &Object<'_>, to: DType) -> PyResult<Option<Buffer>> {
+    let (py, dense) = (
+        array.py(),
+        call_python(array.py(), "interop", "dense", (array,))?,
+    );
+    if dense.is_none() {
+        return Ok(None);
+    }
+    let (to, Borrowed { buffer, dtype, .. }) = (scalar::numeric(to)?, borrow(&dense)?);
+    let Some(from) = dtype.filter(|dtype| dtype.is_castable()) else {
+        return Ok(None);
+    };
+    let len = buffer.len() / from.size() * to.size();
+    let cast = Contents::filled(py, len, |out| {
+        parallel::cast(from, buffer.as_slice(), to, out)
+    })?;
+    Ok(Some(cast.buffer))
+}
+
 /// The elements to assign: a number, or an array or a tensor of `count` numbers.
-fn elements(value: &Object<'_>, dtype: DType, count: usize) -> PyResult<Vec<u8>> {
+fn elements(value: &Object<'_>, dtype: DType, count: usize) -> PyResult<Buffer> {
     if value.is_instance_of::<Storage>() {
         return Err(error::runtime(
             "cannot assign a storage to elements; use copy_()",
         ));
     }
-    let mut bytes = Vec::new();
-    if value.hasattr("__len__")? && value.hasattr("ndim")? && value.getattr("ndim")?.gt(0)? {
-        bytes = scalar::encode_sequence(value.call_method0("tolist")?.cast()?, dtype)?;
-    } else {
+    let is_plain = value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyFloat>();
+    let is_array = !is_plain
+        && value.hasattr("__len__")?
+        && value.hasattr("ndim")?
+        && value.getattr("ndim")?.gt(0)?;
+    let bytes = if !is_array {
+        let mut bytes = Vec::new();
         scalar::encode(value, dtype, Use::Assign, &mut bytes)?;
-    }
+        bytes.into()
+    } else if let Some(cast) = cast_array(value, dtype)? {
+        cast
+    } else {
+        scalar::encode_sequence(value.call_method0("tolist")?.cast()?, dtype)?.into()
+    };
     match bytes.len() / dtype.size() {
         given if given == 1 || given == count => Ok(bytes),
         given => Err(error::runtime(format!(
@@ -109,7 +139,8 @@ impl TypedStorage {
             return Ok(Self::over(untyped.cast()?, dtype::from_python(dtype)?));
         }
         let (dtype, place) = (
-            dtype::from_python_or_default(dtype)?,
+            dtype::from_python_or_default(dtype)
+                .map_err(|cause| error::runtime(cause.value(args.py())))?,
             Place::from_python(device)?,
         );
         let contents = match args.len() {
@@ -187,12 +218,22 @@ impl TypedStorage {
         this.assign(
             slf.py(),
             &slice,
-            &elements(value, this.dtype, slice.slicelength)?,
+            elements(value, this.dtype, slice.slicelength)?.as_slice(),
         )
     }
 
     fn fill_<'py>(slf: Bound<'py, Self>, value: &Object<'py>) -> PyResult<Bound<'py, Self>> {
         Self::__setitem__(&slf, &PySlice::full(slf.py()), value).map(|()| slf)
+    }
+
+    /// Copies the bytes of `source`, a storage or any contiguous array of the same size in bytes.
+    #[pyo3(signature = (source, non_blocking=None))]
+    fn copy_<'py>(
+        slf: Bound<'py, Self>,
+        source: &Object<'py>,
+        non_blocking: Option<bool>,
+    ) -> PyResult<Bound<'py, Storage>> {
+        Storage::copy_(slf.into_super(), source, non_blocking)
     }
 
     /// Moves the storage to memory of `size` elements. Added elements are zero.
@@ -230,7 +271,7 @@ impl TypedStorage {
     fn from_file<'py>(
         cls: &Bound<'py, PyType>,
         filename: &Object<'py>,
-        shared: bool,
+        #[pyo3(from_py_with = super::files::truth)] shared: bool,
         size: i64,
     ) -> PyResult<Bound<'py, Self>> {
         let dtype = dtype::from_python(&cls.getattr("dtype")?).map_err(|_| {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::slice::PySliceIndices;
-use pyo3::types::{PyDict, PyInt, PySlice, PyTuple, PyType};
+use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PySlice, PyTuple, PyType};
 use tensorkeep_kernels::{DType, parallel};
 
-use super::block::{Block, Contents};
+use super::block::Block;
+use super::contents::Contents;
 use super::elements::run;
 use super::{Storage, call_python, error, scalar};
 use crate::device::Place;
@@ -62,11 +63,18 @@ fn contiguous(slice: &Bound<'_, PySlice>, len: usize) -> PyResult<PySliceIndices
 }
 
 fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
+    const CHECKED_EVERY: usize = 1024;
     let py = sequence.py();
-    let len = sequence
-        .len()
+    if let Some(bytes) = sequence
+        .cast_exact::<PyBytes>()
         .ok()
-        .filter(|_| sequence.hasattr("__getitem__").unwrap_or(false));
+        .filter(|_| place != Place::Meta)
+    {
+        return Contents::copy_of(py, bytes.as_bytes())?.delivered_to(py, place);
+    }
+    let len = sequence.len().ok().filter(|_| {
+        !sequence.is_instance_of::<PyDict>() && sequence.hasattr("__getitem__").unwrap_or(false)
+    });
     let len = len.ok_or_else(|| {
         error::runtime(format!(
             "expected a size or a sequence, not {}",
@@ -80,13 +88,14 @@ fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
     };
     let contents = Contents::zeroed(py, len, written_on)?;
     // SAFETY: nothing else refers to the new memory yet.
-    for (index, target) in unsafe { contents.buffer.as_mut_slice() }
-        .into_iter()
-        .flatten()
-        .enumerate()
-    {
-        py.check_signals()?;
-        *target = byte(&sequence.get_item(index)?)?;
+    let targets = unsafe { contents.buffer.as_mut_slice() }.unwrap_or_default();
+    let list = sequence.cast_exact::<PyList>().ok();
+    for (index, target) in targets.iter_mut().enumerate() {
+        if index % CHECKED_EVERY == 0 {
+            py.check_signals()?;
+        }
+        let item = list.map_or_else(|| sequence.get_item(index), |list| list.get_item(index));
+        *target = byte(&item?)?;
     }
     contents.delivered_to(py, place)
 }
@@ -220,9 +229,10 @@ impl UntypedStorage {
         let PySliceIndices {
             start, slicelength, ..
         } = contiguous(slice, whole.len())?;
-        let slice = Block::new(whole.slice(py, start as usize..start as usize + slicelength)?);
-        slice.forbid_moving();
-        Ok(Bound::new(py, Self::over(slice))?.into_any())
+        let part = whole.slice(py, start as usize..start as usize + slicelength)?;
+        let view = Storage::sibling(slf.as_super(), part)?;
+        view.cast::<Storage>()?.get().block.forbid_moving();
+        Ok(view)
     }
 
     fn __setitem__(slf: &Bound<'_, Self>, index: &Object<'_>, value: &Object<'_>) -> PyResult<()> {
