@@ -1,5 +1,7 @@
 """`Checkpointer` under a process group."""
 
+import collections
+import json
 import os
 import pathlib
 import random
@@ -20,6 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tensorkeep as tk
+from tensorkeep import metrics
 from tensorkeep.data import StatefulDataLoader
 from tensorkeep.data.sampler import StatefulDistributedSampler
 from tensorkeep.distributed import Writer
@@ -356,7 +359,7 @@ def save_and_fail(rank, folder, victim, moment):
         checkpoints.close()
     else:
         if rank == victim:
-            setattr(Writer, "finish" if moment == "commit" else "write_data", fail)
+            setattr(Writer, "finish" if moment == "commit" else "_write", fail)
         # The step is the same when rank 0 dies, so that save was to replace the only checkpoint.
         checkpoints.save(2 if victim else 1, state)
         with pytest.raises((tk.CheckpointError, OSError), match=f"rank {victim}|disk is full"):
@@ -374,6 +377,79 @@ def test_a_lost_rank_is_an_error_on_all_others(launch, tmp_path, victim, moment)
         assert checkpoints.restore(state := {}, generators=False) == 1
     assert state["rows"][:, 0].tolist() == [1, 2, 3]
     assert sorted(os.listdir(tmp_path / "run")) == [".tensorkeep.lock", "step-000000001"]
+
+
+def ask_a_rank_that_left(rank, folder):
+    with tk.Checkpointer(folder, handle_sigterm=True) as checkpoints:
+        if rank == 0:
+            with pytest.raises(tk.CheckpointError, match="died, left"):
+                assert not checkpoints.stop_requested
+
+
+def test_the_flag_of_a_lost_rank_is_an_error(launch, tmp_path):
+    launch(2, ask_a_rank_that_left, tmp_path)
+
+
+class Holder:
+    def __init__(self, rank):
+        self.model = nn.BatchNorm1d(2)
+        self.model.running_mean += 1 + rank
+        self.model.register_buffer("edges", torch.eye(2).to_sparse())
+
+    def state_dict(self):
+        return self.model.state_dict()
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state)
+
+
+def save_a_holder(rank, folder):
+    with tk.Checkpointer(folder) as checkpoints:
+        checkpoints.save(1, {"app": Holder(rank)})
+    # A closed Checkpointer still restores, as it does in one process.
+    checkpoints.restore({"app": (holder := Holder(7))})
+    assert holder.model.running_mean.tolist() == [1 + rank] * 2
+
+
+def test_buffers_in_a_wrapper_follow_to_another_world_size(launch, tmp_path):
+    launch(2, save_a_holder, tmp_path)
+    with pytest.warns(match="rank 0's: 'app.running_mean'"):
+        tk.Checkpointer(tmp_path).restore({"app": (holder := Holder(7))})
+    assert holder.model.running_mean.tolist() == [1, 1]
+
+
+def save_any_keys(rank, folder):
+    state = {
+        "texts": {"x" * 5000: 1, "y" * 5000: torch.ones(1), "\ud800": torch.zeros(1)},
+        "vocabulary": {str(number): number for number in range(20_000)},
+    }
+    with tk.Checkpointer(folder) as checkpoints:
+        path = checkpoints.save(1, state).result()
+        checkpoints.restore(restored := {})
+    assert restored == state
+    assert sum(file.stat().st_size for file in pathlib.Path(path).iterdir()) < 1_000_000
+
+
+def test_keys_may_be_many_or_long(launch, tmp_path):
+    launch(2, save_any_keys, tmp_path)
+
+
+def prune_beside_own_files(rank, folder):
+    metrics.configure(metrics.JsonLinesMetricHandler(folder / "metrics"))
+    with tk.Checkpointer(folder, keep=1, transforms=[FloatPack()]) as checkpoints:
+        first = pathlib.Path(checkpoints.save(1, {"w": torch.ones(100_000)}).result())
+        (first / "config.json").touch()
+        checkpoints.save(2, {}).result()
+        assert checkpoints.steps() == [2] and os.listdir(first) == ["config.json"]
+
+
+def test_a_job_prunes_only_its_own_files_and_reports_each_save_once(launch, tmp_path):
+    launch(1, prune_beside_own_files, tmp_path)
+    values = collections.defaultdict(list)
+    for record in map(json.loads, (tmp_path / "metrics").read_text().splitlines()):
+        values[record["name"]].append(record["value"])
+    assert len(values["save.bytes"]) == len(values["save.stall.ms"]) == 2
+    assert values["save.bytes"][0] > 400_000 and values["save.compression.ratio"][0] > 1.2
 
 
 def golden_state(rank, scale):
@@ -409,7 +485,8 @@ def test_folders_of_other_software_are_never_pruned(tmp_path):
         with pytest.warns(match="resuming step 1"):
             checkpoints.restore({})
         checkpoints.save(4, {}).result()
-        assert checkpoints.steps() == [2, 3, 4]
+        assert checkpoints.steps() == [2, 4]
+    assert (tmp_path / "step-000000003" / "notes.txt").exists()
 
 
 def test_a_newer_layout_is_refused_and_not_skipped(tmp_path):

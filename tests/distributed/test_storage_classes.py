@@ -5,8 +5,11 @@ import contextlib
 import os
 import pathlib
 import pickle
+import re
 import tarfile
+import threading
 import zipfile
+import zlib
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from torch.distributed.checkpoint import _extension
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 import tensorkeep as tk
+from tensorkeep._checkpoint import dcp_files
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.testing import Rot13Example, get_test_extension_registry
 from tensorkeep.transforms import Encrypt, FloatPack, ZStandard
@@ -96,6 +100,52 @@ def test_a_save_over_a_checkpoint_replaces_it_only_on_success(tmp_path):
     dcp.save(state(3), storage_writer=Writer(tmp_path))
     assert_loads(dcp.FileSystemReader(tmp_path), 3)
     assert sorted(file.suffix for file in tmp_path.iterdir()) == ["", ".distcp", ".txt"]
+
+
+def test_overlapping_saves_leave_one_whole(tmp_path, monkeypatch):
+    written, pruning, remove = threading.Event(), threading.Event(), dcp_files.remove
+
+    class Late(Writer):
+        def finish(self, metadata, results):
+            written.set()
+            pruning.wait(60)
+            super().finish(metadata, results)
+
+    def remove_slowly(folder, files):
+        if not pruning.is_set():
+            pruning.set()
+            late.join(0.3)
+        remove(folder, files)
+
+    def save_late():
+        with contextlib.suppress(dcp.CheckpointException):
+            dcp.save(state(2), storage_writer=Late(tmp_path))
+
+    monkeypatch.setattr(dcp_files, "remove", remove_slowly)
+    (late := threading.Thread(target=save_late)).start()
+    written.wait(60)
+    dcp.save(state(), storage_writer=Writer(tmp_path))
+    late.join()
+    assert_loads(Reader(tmp_path))
+
+
+def test_the_metadata_has_a_checksum(tmp_path):
+    dcp.save({"a1": torch.ones(1), "a3": torch.zeros(1)}, storage_writer=Writer(tmp_path))
+    data = (tmp_path / ".metadata").read_bytes()
+    assert data[-10:] == b"TKCRC1" + zlib.crc32(data[:-10]).to_bytes(4, "little")
+    swapped = re.sub(b"a[13]", lambda name: b"a3" if name[0] == b"a1" else b"a1", data)
+    (tmp_path / ".metadata").write_bytes(swapped)
+    with pytest.raises(tk.ChecksumError, match="metadata"):
+        tk.load(tmp_path)
+    with pytest.raises(tk.ChecksumError, match="metadata"):
+        Reader(tmp_path).read_metadata()
+
+
+def test_a_rank_that_did_not_finish_alone_is_missed(tmp_path):
+    dcp.save(state(), storage_writer=Writer(tmp_path), use_collectives=False)
+    (tmp_path / "__1_0.distcp").touch()
+    with pytest.raises(tk.CorruptCheckpointError, match=r"__1\.metadata is missing"):
+        Reader(tmp_path).read_metadata()
 
 
 def test_without_collectives(tmp_path):

@@ -17,6 +17,7 @@ from torch import nn
 
 import tensorkeep as tk
 import tensorkeep.data
+from tensorkeep.testing import Rot13Example
 
 GOLDEN = Path(__file__).parent / "golden" / "version-1"
 
@@ -67,6 +68,33 @@ def test_training_goes_on_as_if_unbroken(tmp_path):
     torch.testing.assert_close(train(restored(tmp_path, second), 3), expected, rtol=0, atol=0)
     assert second["model"][0].weight is weight
     assert torch.load(path, weights_only=True)["scheduler"]["last_epoch"] == 3
+
+
+class Precise(torch.optim.SGD):
+    """It keeps a float32 copy of each parameter, and counts."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter] = {"exact": parameter.float() / 3, "seen": [torch.tensor(257)]}
+
+
+@pytest.mark.parametrize("kind", [Precise, torch.optim.NAdam, torch.optim.AdamW])
+def test_optimizer_state_keeps_its_dtype_unless_the_model_has_another(tmp_path, kind):
+    def make(dtype):
+        model = nn.Linear(2, 2, dtype=dtype)
+        return {"optimizer": kind(model.parameters()), "model": model}
+
+    first = make(torch.bfloat16)
+    first["model"].weight.sum().backward()
+    with torch.no_grad():
+        first["optimizer"].step()
+    saved(tmp_path, first)
+    expected = first["optimizer"].state_dict()["state"]
+    found = restored(tmp_path, make(torch.bfloat16))["optimizer"].state_dict()["state"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+    wider = restored(tmp_path, make(torch.float64))["optimizer"].state_dict()["state"][0]
+    assert wider["exact" if kind is Precise else "exp_avg"].dtype == torch.float64
 
 
 def test_an_empty_folder_has_nothing_to_resume(tmp_path):
@@ -244,6 +272,15 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     saved(tmp_path, {})
     tk.save({}, tmp_path / "step-000000002.pt", metadata={"checkpointer.version": "2"})
     with pytest.raises(tk.UnsupportedFormatError, match="upgrade"):
+        restored(tmp_path, {})
+
+
+def test_wrong_options_are_not_taken_for_damage(tmp_path):
+    saved(tmp_path, {})
+    with pytest.raises(tk.UnsupportedFormatError, match="not encrypted"):
+        restored(tmp_path, {}, key=bytes(32))
+    tk.Checkpointer(tmp_path, transforms=[Rot13Example()]).save(2, {}).result()
+    with pytest.raises(tk.UnsupportedFormatError, match="unknown transform"):
         restored(tmp_path, {})
 
 

@@ -168,6 +168,26 @@ def test_only_our_own_files_are_removed(tmp_path):
     assert set(os.listdir(tmp_path)) == {*others, "step-000000006.pt", ".tensorkeep.lock"}
 
 
+@pytest.mark.parametrize("keep", [None, 1])
+def test_what_shares_a_name_with_a_step_is_not_replaced(tmp_path, keep):
+    (samples := tmp_path / "step-000000001").mkdir()
+    (samples / "0.png").touch()
+    tk.save({}, export := tmp_path / "step-000000002.tk")
+    with tk.Checkpointer(tmp_path, keep=keep) as checkpoints:
+        assert checkpoints.steps() == [2]
+        checkpoints.save(2, {})
+        checkpoints.save(1, {})
+        assert checkpoints.restore({}) == 2
+    assert (samples / "0.png").exists() and export.exists()
+
+
+def test_a_step_that_is_saved_again_keeps_its_score(tmp_path):
+    with tk.Checkpointer(tmp_path, keep=1, keep_best=1) as checkpoints:
+        for step, score in ((1, 0.1), (1, None), (2, 0.5), (3, None)):
+            checkpoints.save(step, {}, score=score)
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([1, 3], 1)
+
+
 def test_a_step_below_the_latest_is_kept_with_a_warning(tmp_path):
     tk.Checkpointer(tmp_path).save(9, {}).result()
     with tk.Checkpointer(tmp_path, keep=1) as checkpoints, pytest.warns(match="will prefer"):

@@ -7,21 +7,44 @@ touched. Renaming the new `.metadata` into place commits, and only then are old 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import io
 import os
 import re
-from collections.abc import Collection, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorkeep import _native
 from tensorkeep._checkpoint.files import FileWriter, make_folder
 from tensorkeep._checkpoint.reducer import Reducer
-from tensorkeep._errors import CorruptCheckpointError
+from tensorkeep._errors import ChecksumError, CorruptCheckpointError
 from tensorkeep._native import Progress
 
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _ITEM_FILE = re.compile(r"__\d+_\w+\.distcp")
+# It and a CRC-32 follow the metadata's pickle, where torch does not look.
+_SEAL = b"TKCRC1"
+
+
+def is_part(name: str) -> bool:
+    """Whether a file of this name belongs to the distributed checkpoint in its folder."""
+    return name == METADATA or bool(_ITEM_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name))
+
+
+def _seal_of(pickled: bytes) -> bytes:
+    return _SEAL + zlib.crc32(pickled).to_bytes(4, "little")
+
+
+def unsealed(metadata: bytes) -> bytes:
+    """The pickle, checked if it has our checksum."""
+    end = -len(_SEAL) - 4
+    if not metadata[end:].startswith(_SEAL):
+        return metadata
+    if metadata[end:] != _seal_of(pickled := metadata[:end]):
+        raise ChecksumError("checksum mismatch in the metadata")
+    return pickled
 
 
 class Saved(NamedTuple):
@@ -95,19 +118,30 @@ class ItemWriter:
         self, folder: str, metadata: bytes, files: Collection[str], name: str = METADATA
     ) -> None:
         """Makes `metadata`, which refers to `files`, the checkpoint."""
-        for file in files:
-            if not os.path.exists(os.path.join(folder, file)):
-                cause = f"{file!r} is not there to commit; all ranks must share the folder"
-                raise CorruptCheckpointError(cause, folder)
-        draft, _ = _native.draft_items([(metadata, True)], None, None)
-        draft.save(os.path.join(folder, name), self._durable, Progress())
-        if name == METADATA:
-            ours = (
-                old
-                for old in os.listdir(folder)
-                if _ITEM_FILE.fullmatch(old) or RANK_METADATA.fullmatch(old)
-            )
-            remove(folder, set(ours).difference(files))
+        draft, _ = _native.draft_items([(metadata + _seal_of(metadata), True)], None, None)
+        with _one_commit_at_a_time(folder):
+            for file in files:
+                if not os.path.exists(os.path.join(folder, file)):
+                    raise CorruptCheckpointError(
+                        f"{file!r} is not there to commit; all ranks must share the folder, "
+                        "and saves into it must not overlap",
+                        folder,
+                    )
+            draft.save(os.path.join(folder, name), self._durable, Progress())
+            if name == METADATA:
+                remove(folder, set(filter(is_part, os.listdir(folder))) - {METADATA, *files})
+
+
+@contextlib.contextmanager
+def _one_commit_at_a_time(folder: str) -> Iterator[None]:
+    """Otherwise two overlapping saves could each remove the other's files, and leave neither."""
+    with contextlib.ExitStack() as undo:
+        # Some file systems cannot lock a folder.
+        with contextlib.suppress(OSError):
+            undo.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            undo.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
 
 
 def remove(folder: str, files: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import math
@@ -87,6 +88,7 @@ class Checkpointer:
         self._writer = Writer()
         self._turn = threading.RLock()
         self._has_saved = False
+        self._last_score: dict[int, float] = {}
         self._termination = TerminationFlag() if handle_sigterm else None
         # This also runs when the interpreter exits, and then prints an unseen failure.
         self._finish = weakref.finalize(
@@ -103,11 +105,13 @@ class Checkpointer:
 
     def _job(self) -> Job | None:
         """None outside a process group."""
-        group = sys.modules.get("torch.distributed") if self._distributed else None
-        may_begin = group and not self._jobs and self._arena is not None
-        if group and may_begin and group.is_available() and group.is_initialized():
+        if not self._jobs and self._arena is not None and self._is_in_group():
             self._jobs.append(self._new_job(alone=False))
         return self._jobs[0] if self._jobs else None
+
+    def _is_in_group(self) -> bool:
+        group = sys.modules.get("torch.distributed") if self._distributed else None
+        return bool(group and group.is_available() and group.is_initialized())
 
     def _new_job(self, *, alone: bool) -> Job:
         from tensorkeep._distributed.job import Job
@@ -127,8 +131,11 @@ class Checkpointer:
         if not isinstance(state, Mapping):
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
         metadata = {capture.VERSION_KEY: str(capture.VERSION), capture.STEP_KEY: str(step)}
+        # A last save before stopping often repeats the step, which must not cost it its place.
+        score = self._last_score.get(step) if score is None else float(score)
+        self._last_score = {} if score is None else {step: score}
         if score is not None:
-            metadata[capture.SCORE_KEY] = repr(float(score))
+            metadata[capture.SCORE_KEY] = repr(score)
         path = self._folder.path_for(step, self._suffix)
         with self._turn:
             arena = self._become_writer()
@@ -144,7 +151,7 @@ class Checkpointer:
             with naming_errors(reducer.loaders):
                 draft = saver.draft(capture.capture(state, reducer))
                 arena.snapshot(draft)
-            pending = Pending(draft, path, step, math.nan if score is None else float(score), start)
+            pending = Pending(draft, path, step, math.nan if score is None else score, start)
             commit = functools.partial(pending.commit, self._folder, self._retention)
             future = self._writer.start(commit)
         report_since("save.stall.ms", called)
@@ -189,10 +196,14 @@ class Checkpointer:
         with self._turn:
             self._writer.wait()
             step = None if step is None else _checked_step(step)
-            if self._job() or any(os.path.isdir(file.path) for file in self._folder.files()):
-                job = self._job() or self._new_job(alone=True)
-                options = {"trusted": self._trusted, **self._access}
+            self._last_score = {}
+            options = {"trusted": self._trusted, **self._access}
+            if self._arena is not None and (job := self._job()):
                 return job.restore(state, step, strict, generators, options)
+            in_group = self._is_in_group()
+            if in_group or any(os.path.isdir(file.path) for file in self._folder.files()):
+                with contextlib.closing(self._new_job(alone=not in_group)) as job:
+                    return job.restore(state, step, strict, generators, options)
             found = self._read_newest(step)
         if found is None:
             return None
@@ -254,7 +265,7 @@ class Checkpointer:
         """Where the step's file is, or would be."""
         step = _checked_step(step)
         existing = [file.path for file in self._folder.files() if file.step == step]
-        suffix = "" if self._jobs else self._suffix
+        suffix = "" if self._jobs or self._is_in_group() else self._suffix
         return existing[-1] if existing else self._folder.path_for(step, suffix)
 
     def close(self) -> None:

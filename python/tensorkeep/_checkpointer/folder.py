@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import io
 import os
 import re
 import warnings
-import weakref
 from typing import NamedTuple
 
 from tensorkeep import _native
-from tensorkeep._checkpointer import step_folders
+from tensorkeep._checkpoint.files import make_folder
+from tensorkeep._checkpointer import locks, step_folders
 from tensorkeep._errors import CheckpointError
 
 _STEP_NAME = re.compile(r"step-([0-9]+)(\.pt|\.tk|)")
 _LOCK_NAME = ".tensorkeep.lock"
-
-_held_locks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
-
-
-def _close_inherited_locks() -> None:
-    """A worker that outlives a killed run must not keep its successor out."""
-    for lock in list(_held_locks):
-        lock.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 class StepFile(NamedTuple):
@@ -59,7 +47,7 @@ class Folder:
             match = _STEP_NAME.fullmatch(name)
             if match and name == _name(int(match[1]), match[2]):
                 path = os.path.join(self.path, name)
-                if not match[2] and not os.path.isdir(path):
+                if not match[2] and not step_folders.may_be_step(path):
                     continue
                 try:
                     found.append(StepFile(int(match[1]), os.lstat(path).st_mtime_ns, path))
@@ -71,9 +59,8 @@ class Folder:
         """Creates the folder, becomes its only writer, and clears up after killed ones."""
         if self._lock is not None:
             return
-        _create_durably(self.path)
-        lock = io.FileIO(os.path.join(self.path, _LOCK_NAME), "a")
-        _held_locks.add(lock)
+        make_folder(self.path)
+        lock = locks.open_lock(os.path.join(self.path, _LOCK_NAME), "a")
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -93,17 +80,5 @@ class Folder:
 
     def release(self) -> None:
         lock, self._lock = self._lock, None
-        if lock is not None and not lock.closed:
-            # Closing alone would leave it to a child that was forked a moment ago.
-            with lock, contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def _create_durably(path: str) -> None:
-    """A checkpoint survives a power cut only if the folders that lead to it do."""
-    if os.path.isdir(path):
-        return
-    parent = os.path.dirname(path)
-    _create_durably(parent)
-    os.makedirs(path, exist_ok=True)
-    _native.sync_folder(parent)
+        if lock is not None:
+            locks.release(lock)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import gc
+import re
 import types
 from collections.abc import Collection
 from typing import Any
@@ -15,6 +16,8 @@ from tensorkeep._checkpointer.capture import OWN_ENTRY, VERSION, VERSION_KEY
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+# A sound file that other options or another release would read. Garbage is "unsupported" too.
+_MISUSE = re.compile(r"unknown transform|a key was given|a \.tk file of version")
 
 
 class ForeignFileError(UnsupportedFormatError):
@@ -28,7 +31,9 @@ class NewerVersionError(UnsupportedFormatError):
 def is_damage(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.EIO
-    if isinstance(error, NewerVersionError):
+    if isinstance(error, NewerVersionError) or (
+        isinstance(error, UnsupportedFormatError) and _MISUSE.search(error.cause)
+    ):
         return False
     return isinstance(error, CorruptCheckpointError | UnsupportedFormatError)
 

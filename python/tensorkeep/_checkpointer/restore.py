@@ -17,7 +17,7 @@ from tensorkeep._checkpoint.views import (
     is_torch,
     view_of,
 )
-from tensorkeep._checkpointer import generators
+from tensorkeep._checkpointer import generators, optimizers
 from tensorkeep._checkpointer.capture import as_stateful, members
 from tensorkeep._errors import MismatchError, first_few
 from tensorkeep._storage import cuda
@@ -31,6 +31,7 @@ class Restoration:
         self._faults: list[str] = []
         # Which saved value each live container or piece of memory is to hold.
         self._claims: dict[Any, Any] = {}
+        self._recast: set[int] = set()
         self._strict = strict
         for key in state:
             if strict and key not in saved:
@@ -128,6 +129,8 @@ class Restoration:
             )
             if ours != theirs:
                 self._faults.append(f"{name!r} has groups of {theirs} parameters, not of {ours}")
+            self._changes.append(functools.partial(optimizers.load, stateful, saved, self._recast))
+            return
         self._changes.append(functools.partial(stateful.load_state_dict, saved))
         self._changes.append(functools.partial(generators.shield_from, stateful))
 
@@ -155,6 +158,8 @@ class Restoration:
             other: Any = saved.get(key)
             if not (is_torch(tensor) and is_torch(other)) or nn.parameter.is_lazy(tensor):
                 continue
+            if tensor.dtype != other.dtype:
+                self._recast.add(id(tensor))
             if tensor.is_meta and not other.is_meta:
                 self._faults.append(f"'{name}.{key}' is a meta tensor; call to_empty() first")
             elif tensor.shape == other.shape and _is_writable(tensor):

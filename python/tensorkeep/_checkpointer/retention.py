@@ -66,11 +66,12 @@ class Retention:
 
     def obsolete(self, files: list[StepFile], step: int, score: float) -> list[str]:
         """What may go once `step` is durable. Later steps, from before a rewind, are left alone."""
-        replaced = [file.path for file in files if file.step == step]
+        same = [file for file in files if file.step == step]
+        earlier = [file for file in files if file.step < step and self._keep is not None]
+        sound = self._sound(earlier + same)
+        replaced = [file.path for file in same if file in sound or file in self.damaged]
         if self._keep is None:
             return replaced
-        earlier = [file for file in files if file.step < step]
-        sound = self._sound(earlier)
         scores = {file.step: score for file, score in sound.items()} | {step: score}
         kept = {*sorted(scores)[-self._keep :], *self._best_first(scores)[: self._keep_best]}
         oldest_recent = sorted(scores)[-self._keep :][0]

@@ -23,6 +23,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorkeep import _native
+from tensorkeep._checkpoint import dcp_files
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpointer.capture import OWN_ENTRY
 from tensorkeep._checkpointer.reading import ForeignFileError
@@ -69,21 +70,41 @@ def unfinished(path: str) -> str:
     return os.path.join(parent, f".{name}.unfinished")
 
 
+def may_be_step(path: str) -> bool:
+    """A folder of other files may share a step's name. An empty one may have been a step."""
+    try:
+        names = os.listdir(path)
+    except OSError:
+        return os.path.isdir(path)
+    return not names or any(map(dcp_files.is_part, names))
+
+
 def remove(paths: Iterable[str]) -> list[OSError]:
     """Removes steps, be they folders or files. Returns the errors."""
     errors = []
     for path in paths:
         try:
             if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(unfinished(path), ignore_errors=True)
-                os.rename(path, unfinished(path))
-                _native.sync_folder(os.path.dirname(path))
-                shutil.rmtree(unfinished(path))
+                _remove_folder(path)
             else:
                 os.unlink(path)
         except OSError as error:
             errors.append(error)
     return errors
+
+
+def _remove_folder(path: str) -> None:
+    names = os.listdir(path)
+    ours = list(filter(dcp_files.is_part, names))
+    if len(ours) < len(names):
+        # What the user has put beside the step stays. `.metadata` sorts first.
+        for name in sorted(ours):
+            os.unlink(os.path.join(path, name))
+        return
+    shutil.rmtree(unfinished(path), ignore_errors=True)
+    os.rename(path, unfinished(path))
+    _native.sync_folder(os.path.dirname(path))
+    shutil.rmtree(unfinished(path))
 
 
 def sweep(folder: str) -> None:

@@ -22,9 +22,9 @@ from tensorkeep._distributed import live, step_reading, step_writing
 from tensorkeep._distributed.ranks import Ranks
 from tensorkeep._distributed.snapshot import Piece, Snapshot
 from tensorkeep._distributed.step_reading import Contents
-from tensorkeep._distributed.writer import Writer
+from tensorkeep._distributed.writer import Writer, Written
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError, MismatchError, first_few
-from tensorkeep.metrics._library import report, report_transfer
+from tensorkeep.metrics._library import report
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -79,7 +79,7 @@ class Job:
                 error.add_note(f"The checkpoint of step {step} was not saved.")
                 report("save.failure", 1)
                 raise
-            report_transfer("save", written, start)
+            written.report(start)
             return path
 
         return background.start(write)
@@ -91,7 +91,7 @@ class Job:
         pieces: dict[str, Piece],
         metadata: dict[str, str],
         transforms: Sequence[Any],
-    ) -> int:
+    ) -> Written:
         path = self._folder.path_for(step, "")
 
         def prepare(offered: list[dict[str, step_writing.Offer]]) -> tuple[set[str], bool]:

@@ -38,9 +38,19 @@ def is_trained(value: Any) -> bool:
 
 
 def buffer_addresses(value: Any) -> set[int]:
-    modules = (part for part in objects_in(value) if isinstance(part, torch.nn.Module))
+    """A stateful object may be a wrapper, with its model in an attribute."""
+    parts = list(objects_in(value))
+    wrappers = [
+        getattr(part, "__dict__", None)
+        for part in parts
+        if as_stateful(part) is not None
+        and not isinstance(part, torch.nn.Module | torch.optim.Optimizer | DataLoader)
+    ]
+    parts += [held for attributes in wrappers for held in members(attributes).values()]
+    modules = (part for part in parts if isinstance(part, torch.nn.Module))
     buffers = (buffer for module in modules for buffer in module.buffers())
-    return {buffer.data_ptr() for buffer in buffers if type(buffer) is torch.Tensor}
+    dense = (b for b in buffers if type(b) is torch.Tensor and b.layout == torch.strided)
+    return {buffer.data_ptr() for buffer in dense}
 
 
 def templates_of(state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,15 +12,17 @@ from torch.distributed.checkpoint import metadata as classes
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from tensorkeep import _native
-from tensorkeep._checkpoint.dcp_files import METADATA, RANK_METADATA
+from tensorkeep._checkpoint.dcp_files import METADATA, RANK_METADATA, unsealed
 from tensorkeep._checkpoint.reading import load, without_collection
-from tensorkeep._errors import CorruptCheckpointError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep.metrics._library import report_if_checksum
 
 _DATA_CLASSES = (
     *(Metadata, TensorStorageMetadata, classes.BytesStorageMetadata, classes.ChunkStorageMetadata),
     *(classes.TensorProperties, classes._MEM_FORMAT_ENCODING, classes.MetadataIndex),
     *(classes.StorageMeta, filesystem._StorageInfo),
 )
+_WRITER = re.compile(r"__(\d+)_\w+\.distcp")
 
 
 def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
@@ -27,8 +30,11 @@ def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
     names = os.listdir(folder)
     ranks = {int(found[1]): found[0] for found in map(RANK_METADATA.fullmatch, names) if found}
     files = [METADATA] if METADATA in names else [ranks[r] for r in sorted(ranks, key=rank.__ne__)]
-    if not files:
-        cause = f"{METADATA} is missing, so its save may not have finished"
+    writers = {int(found[1]) for found in map(_WRITER.fullmatch, names) if found}
+    unfinished = set() if METADATA in names else {*range(len(ranks)), *writers} - ranks.keys()
+    if not files or unfinished:
+        missing = f"__{min(unfinished)}.metadata" if files else METADATA
+        cause = f"{missing} is missing, so its save may not have finished"
         raise CorruptCheckpointError(cause, folder)
     merged, *others = (_read(os.path.join(folder, file), trusted) for file in files)
     for other in others:
@@ -37,8 +43,14 @@ def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
 
 
 def _read(path: str, trusted: Iterable[type]) -> Metadata:
-    with without_collection():
-        metadata = load(path, framework="torch", trusted=[*_DATA_CLASSES, *trusted])
+    try:
+        with open(path, "rb") as file, without_collection():
+            known = [*_DATA_CLASSES, *trusted]
+            metadata = load(unsealed(file.read()), framework="torch", trusted=known)
+    except CheckpointError as error:
+        error.file = path
+        report_if_checksum(error)
+        raise
     tables = (getattr(metadata, name, None) for name in ("state_dict_metadata", "storage_data"))
     if not isinstance(metadata, Metadata) or not all(isinstance(table, dict) for table in tables):
         raise CorruptCheckpointError("it is not the metadata of a distributed checkpoint", path)

@@ -100,7 +100,10 @@ class Ranks:
         if self._group is None:
             return flag
         count = torch.tensor([int(flag)], device="cpu")
-        self._group.allreduce([count]).wait()
+        try:
+            self._group.allreduce([count]).wait()
+        except RuntimeError as error:
+            raise CheckpointError(f"a rank has died, left or timed out: {error}") from error
         return bool(count)
 
     def _result_of(self, rank: int, task: str) -> Any:

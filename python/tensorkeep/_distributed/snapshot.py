@@ -22,6 +22,11 @@ from tensorkeep._distributed import live
 from tensorkeep._errors import UnsavableValueError
 
 _SCALARS = (str, int, float, bool, type(None))
+# A named value costs a kilobyte and a millisecond, which a vocabulary, say, would multiply.
+_MOST_NAMED_VALUES = 1024
+# Within what the readers of `.metadata` accept, in characters of up to four bytes.
+_LONGEST_NAME = 1000
+_DEEPEST_PATH = 200
 
 
 class Piece(NamedTuple):
@@ -66,7 +71,12 @@ class Snapshot:
         names: list[str] = []
         self._tensor_names = names
         is_bound = live.is_bound_to_rank(source)
-        outline = self._outline(value, (step,), not is_bound, frozenset())
+        plain: list[Piece] = []
+        outline = self._outline(value, (step,), plain, frozenset())
+        # These are for other readers. A restore takes plain values from the outline.
+        if not is_bound and len(plain) <= _MOST_NAMED_VALUES:
+            for piece in plain:
+                self._add(piece._replace(data=copy.deepcopy(piece.data)))
         pieces = [self.pieces[name] for name in names]
         return {
             "name": self._add_file((OWN_ENTRY, "entries", step), outline),
@@ -77,9 +87,11 @@ class Snapshot:
         }
 
     def _add(self, piece: Piece) -> str:
-        """Keys with dots in them can spell another path's name."""
-        is_taken = dotted(piece.path) in self.pieces
-        path = (OWN_ENTRY, "renamed", str(len(self.pieces))) if is_taken else piece.path
+        """Keys with dots in them can spell another path's name, and a key can be any text."""
+        name, path = dotted(piece.path), piece.path
+        is_readable = len(name) <= _LONGEST_NAME and len(path) <= _DEEPEST_PATH
+        if name in self.pieces or not (is_readable and name.isprintable()):
+            path = OWN_ENTRY, "renamed", str(len(self.pieces))
         self.pieces[dotted(path)] = piece._replace(path=path)
         return dotted(path)
 
@@ -88,28 +100,29 @@ class Snapshot:
         tree = {"value": value, OWN_ENTRY: {"generators": {}, "types": reducer}}
         metadata = {capture.VERSION_KEY: str(capture.VERSION)}
         try:
-            Saver(file := io.BytesIO(), metadata=metadata, reducer=reducer).save(tree)
+            Saver(file := io.BytesIO(), metadata=metadata, reducer=reducer).save_unreported(tree)
         except UnsavableValueError as error:
             raise UnsavableValueError(f"in the entry {path[-1]!r}, {error.cause}") from error
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         return self._add(Piece(path, data, data.shape, torch.Size([0])))
 
-    def _outline(self, value: Any, path: KeyPath, publish: bool, on_path: frozenset[int]) -> Any:
-        """The value with references in place of its tensors. `publish` also names plain values."""
+    def _outline(
+        self, value: Any, path: KeyPath, plain: list[Piece], on_path: frozenset[int]
+    ) -> Any:
+        """The value with references in place of its tensors. `plain` collects plain values."""
         if isinstance(value, ShardedTensor):
             raise UnsavableValueError(f"{dotted(path)!r} is a ShardedTensor; save it as a DTensor")
         if isinstance(value, DTensor) or _is_dense(value):
             return OWN_ENTRY, self._add_tensor(value, path)
         if _is_plain(value):
-            if publish:
-                self._add(Piece(path, copy.deepcopy(value)))
+            plain.append(Piece(path, value))
             return value
         if id(value) in on_path or not is_container(value):
             return value
         on_path |= {id(value)}
         members = list(value.values() if isinstance(value, dict) else value)
         outlines = [
-            self._outline(member, (*path, step), publish, on_path)
+            self._outline(member, (*path, step), plain, on_path)
             for member, step in zip(members, _steps(value), strict=True)
         ]
         return with_members(value, outlines)

@@ -21,7 +21,7 @@ from tensorkeep._checkpointer import step_folders
 from tensorkeep._checkpointer.step_folders import dotted
 from tensorkeep._distributed.ranks import Ranks
 from tensorkeep._distributed.snapshot import Piece
-from tensorkeep._distributed.writer import Writer
+from tensorkeep._distributed.writer import Writer, Written
 
 
 class Offer(NamedTuple):
@@ -108,17 +108,18 @@ def _item(name: str, piece: Piece) -> WriteItem:
     return WriteItem(MetadataIndex(name, piece.offsets), kind, tensor_data=described)
 
 
-def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], None]) -> int:
-    """Rank 0 calls `then` once all is durable. Returns the bytes that this rank wrote."""
-    planner, written = _Planner(pieces), []
+def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], None]) -> Written:
+    """Rank 0 calls `then` once all is durable."""
+    planner = _Planner(pieces)
+    written: list[Written] = []
     writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
 
     def plan_for_all(plans: list[SavePlan]) -> list[SavePlan]:
         return planner.create_global_plan(plans)[0]
 
     def write_own() -> list[Any]:
-        written.extend(writer.write_data(plan, planner).wait())
-        return written
+        written.append(writer._write(plan, planner))
+        return written[0].results
 
     def commit(results: list[Any]) -> None:
         writer.finish(planner.metadata, results)
@@ -126,4 +127,4 @@ def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], 
 
     plan = ranks.deal("plan a save", planner.create_local_plan, plan_for_all)
     ranks.decide("write", write_own, commit)
-    return sum(result.size_in_bytes for result in written)
+    return written[0]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -23,6 +24,21 @@ from tensorkeep._checkpoint.views import view_of
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import Progress
+from tensorkeep.metrics._library import report, report_transfer
+
+
+class Written(NamedTuple):
+    """One rank's items. `nbytes` is their size before any transform."""
+
+    results: list[WriteResult]
+    nbytes: int
+    is_transformed: bool
+
+    def report(self, start: float) -> None:
+        report_transfer("save", self.nbytes, start)
+        stored = sum(result.size_in_bytes for result in self.results)
+        if self.is_transformed and stored:
+            report("save.compression.ratio", self.nbytes / stored)
 
 
 class Writer(InFolder, StorageWriter):
@@ -65,19 +81,26 @@ class Writer(InFolder, StorageWriter):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        start = time.monotonic()
+        try:
+            written = self._write(plan, planner)
+        except Exception:
+            report("save.failure", 1)
+            raise
+        written.report(start)
+        return finished(written.results)
+
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> Written:
         values = [_item(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
-        reducer = Reducer(keep_numpy=True, keep_storages=True)
-        locations = self._items.write(self._folder, self._rank, values, reducer, Progress())
-        return finished(
-            [
-                WriteResult(
-                    item.index,
-                    length,
-                    filesystem._StorageInfo(file, offset, length, applied or None),
-                )
-                for item, (file, offset, length, applied) in zip(plan.items, locations, strict=True)
-            ]
-        )
+        reducer, progress = Reducer(keep_numpy=True, keep_storages=True), Progress()
+        locations = self._items.write(self._folder, self._rank, values, reducer, progress)
+        results = [
+            WriteResult(
+                item.index, length, filesystem._StorageInfo(file, offset, length, applied or None)
+            )
+            for item, (file, offset, length, applied) in zip(plan.items, locations, strict=True)
+        ]
+        return Written(results, progress.done, any(place.descriptors for place in locations))
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {item.index: item.storage_data for rank in results for item in rank}

@@ -10,7 +10,7 @@ use tensorkeep_pickle::{self as pickle, Graph, Id};
 use crate::error::{corrupt, over_limit};
 use crate::tensor::Dimensions;
 use crate::torch::{count, dimensions, dtype};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Where an item's bytes are, and what they were passed through, in order of application.
 #[derive(Clone)]
@@ -48,13 +48,34 @@ fn malformed(what: &str) -> Error {
     corrupt!("the metadata is malformed: {what} cannot be read")
 }
 
+/// Our writer puts this and a CRC-32 after the pickle, where torch does not look.
+const SEAL: &[u8] = b"TKCRC1";
+
+/// The pickle, checked if it has our checksum.
+fn unsealed(bytes: &[u8]) -> Result<&[u8]> {
+    let sealed = bytes
+        .split_last_chunk()
+        .and_then(|(rest, crc)| Some((rest.strip_suffix(SEAL)?, u32::from_le_bytes(*crc))));
+    let Some((pickled, expected)) = sealed else {
+        return Ok(bytes);
+    };
+    match crc32fast::hash(pickled) {
+        found if found == expected => Ok(pickled),
+        found => Err(Error::from(ErrorKind::Checksum {
+            record: "the metadata".into(),
+            expected,
+            found,
+        })),
+    }
+}
+
 type Places<'a> = HashMap<(&'a str, Option<Dimensions>), Id>;
 
 impl Saved {
     /// Merges one metadata file in.
     pub fn add(&mut self, bytes: &[u8]) -> Result<()> {
         let mut graph = Graph::default();
-        let (root, _) = pickle::read(&mut graph, bytes)?;
+        let (root, _) = pickle::read(&mut graph, unsealed(bytes)?)?;
         let graph = &graph;
         let table = |name| {
             graph
