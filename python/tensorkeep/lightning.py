@@ -6,23 +6,30 @@ fabric = Fabric(plugins=[CheckpointIO(asynchronous=True)])
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import logging
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import tensorkeep.torch
 from tensorkeep import _native
 from tensorkeep._checkpoint.builder import index_trusted
 from tensorkeep._checkpoint.files import Path, make_folder
+from tensorkeep._checkpoint.loader import naming_errors
+from tensorkeep._checkpoint.reducer import Reducer
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpointer import pending_mark
 from tensorkeep._checkpointer.encoding import reconcile
 from tensorkeep._checkpointer.reading import unbuilt_classes
 from tensorkeep._checkpointer.writer import Writer
 from tensorkeep._errors import UnsupportedFormatError
+from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
 
 __all__ = ["CheckpointIO"]
 
@@ -34,8 +41,10 @@ if TYPE_CHECKING or (
     "lightning_fabric" not in sys.modules and importlib.util.find_spec("lightning")
 ):
     from lightning.fabric.plugins import CheckpointIO as _Plugin
-else:
+elif importlib.util.find_spec("lightning_fabric"):
     from lightning_fabric.plugins import CheckpointIO as _Plugin
+else:
+    raise ImportError("tensorkeep.lightning needs: pip install 'tensorkeep[lightning]'")
 
 
 class CheckpointIO(_Plugin):
@@ -69,34 +78,39 @@ class CheckpointIO(_Plugin):
     ) -> None:
         if storage_options is not None:
             raise TypeError("tensorkeep's CheckpointIO takes no storage_options")
-        path = _local(path)
+        path, called = _local(path), time.monotonic()
         self.wait()
+        start = time.monotonic()
         make_folder(os.path.dirname(path))
-        saver = Saver(
-            path,
-            format="tk" if self._transforms else "torch",
-            transforms=self._transforms,
-            keep_numpy=True,
-            keep_storages=True,
-        )
+        reducer = Reducer(keep_numpy=True, keep_storages=True)
+        format = "tk" if self._transforms else "torch"
+        saver = Saver(path, format=format, transforms=self._transforms, reducer=reducer)
         # Lightning's spawning launcher hands this file to another process at once.
-        if not self._asynchronous or os.path.basename(path) == ".temp.ckpt":
+        may_defer = self._asynchronous and os.path.basename(path) != ".temp.ckpt"
+        # Only rank 0 saves, and the others must not load what this is about to replace.
+        if not may_defer or (mark := pending_mark.announce(path)) is None:
             saver.save(checkpoint)
             return
-        draft = saver.draft(checkpoint)
-        self._arena = self._arena or _native.SnapshotArena()
-        self._arena.snapshot(draft)
+        with mark, naming_errors(reducer.loaders):
+            draft = saver.draft(checkpoint)
+            self._arena = self._arena or _native.SnapshotArena()
+            self._arena.snapshot(draft)
+            self._writer.start(functools.partial(self._commit, draft, path, mark.pop_all(), start))
+        report_since("save.stall.ms", called)
 
-        def commit() -> str:
-            try:
-                _native.commit_draft(draft, path, [], _native.Progress())
-            except Exception as error:
-                # Fabric tears no plugin down, so there may be no next call to raise it.
-                logging.getLogger("tensorkeep").error("%s was not saved: %s", path, error)
-                raise
-            return path
-
-        self._writer.start(commit)
+    def _commit(self, draft: _native.Draft, path: str, mark: ExitStack, start: float) -> str:
+        try:
+            with mark:
+                _native.commit_draft(draft, path, [], progress := _native.Progress())
+        except Exception as error:
+            # Fabric tears no plugin down, so there may be no next call to raise it.
+            logging.getLogger("tensorkeep").error("%s was not saved: %s", path, error)
+            report("save.failure", 1)
+            raise
+        report_transfer("save", progress.done, start)
+        if self._transforms:
+            report_compression(progress.done, path)
+        return path
 
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
@@ -104,12 +118,14 @@ class CheckpointIO(_Plugin):
         """Builds no class outside `trusted`, whatever `weights_only` says."""
         path = _local(path)
         self.wait()
+        pending_mark.wait_for(path)
         checkpoint: dict[str, Any] = tensorkeep.torch.load(
             path, map_location or "cpu", trusted=self._trusted, **self._access
         )
         if unknown := unbuilt_classes(checkpoint):
             cause = f"it names {', '.join(unknown)}; pass the classes that you trust in trusted="
             raise UnsupportedFormatError(cause, path)
+        _end_spent_passes(checkpoint)
         return checkpoint
 
     def remove_checkpoint(self, path: Path) -> None:
@@ -142,6 +158,31 @@ class CheckpointIO(_Plugin):
         """Lightning sends its plugins to the processes that it spawns."""
         self.wait()
         return type(self), (), {k: v for k, v in vars(self).items() if k not in _OF_THIS_PROCESS}
+
+
+def _end_spent_passes(checkpoint: Any) -> None:
+    """Saved at an epoch's last batch, a `Trainer` resumes with the loader's next epoch.
+
+    It never asked for a batch past the last, so the loader would give the empty rest of the old
+    pass instead, and a whole epoch would go by without training.
+    """
+    with suppress(LookupError, TypeError, AttributeError):
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        in_batch = batches["total"]["completed"] < batches["total"]["processed"]
+        if batches["is_last_batch"] and in_batch:
+            for state in loop["state_dict"]["combined_loader"]:
+                if "_iterator_finished" in state:
+                    state["_iterator_finished"] = True
+                    _advance_sampler(state)
+
+
+def _advance_sampler(state: dict[str, Any]) -> None:
+    """A resuming `Trainer` calls `set_epoch` only after workers have been given their indices."""
+    main = state.get("_snapshot", {}).get("_main_snapshot", state)
+    sampler = (main.get("_sampler_iter_state") or {}).get("sampler_state")
+    if isinstance(sampler, dict) and sampler.keys() == {"yielded", "epoch"}:
+        sampler["epoch"] += 1
 
 
 def _local(path: Path) -> str:

@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import signal
+import time
 
 import lightning
 import pytest
@@ -15,7 +16,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.distributed.fsdp import fully_shard
 
 import tensorkeep as tk
+from tensorkeep import _native
 from tensorkeep.data import StatefulDataLoader
+from tensorkeep.data.sampler import StatefulDistributedSampler
 from tensorkeep.lightning import CheckpointIO
 from tensorkeep.transforms import FloatPack
 
@@ -34,10 +37,11 @@ class Regression(lightning.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.layer = torch.nn.Linear(1, 3)
-        self.seen = []
+        self.seen, self.epochs = [], []
 
     def training_step(self, batch):
         self.seen.append(batch.tolist())
+        self.epochs.append(self.current_epoch)
         return self.layer(batch[:, None]).square().mean()
 
     def configure_optimizers(self):
@@ -74,6 +78,56 @@ def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, kind):
     if kind == "plain":
         stock = Regression.load_from_checkpoint(tmp_path / "run" / "step=13.ckpt")
         assert torch.equal(stock.layer.weight, unbroken.layer.weight)
+
+
+def test_fit_resumes_from_the_last_batch_of_an_epoch(tmp_path):
+    unbroken = fit(tmp_path / "unbroken", CheckpointIO(), 12, seed=0)
+    first = fit(tmp_path / "run", CheckpointIO(), 5, seed=0)
+    second = fit(tmp_path / "run", CheckpointIO(), 12, seed=1, resume=tmp_path / "run/step=5.ckpt")
+    assert first.seen + second.seen == unbroken.seen
+    assert second.epochs == unbroken.epochs[5:]
+
+
+def resume_on_ranks(rank, folder):
+    def seen(name, resume=None):
+        samples, model = torch.arange(24.0), Regression()
+        sampler = StatefulDistributedSampler(samples)
+        loader = StatefulDataLoader(samples, 4, sampler=sampler, num_workers=1)
+        callback = ModelCheckpoint(folder / name, "{step}", save_top_k=-1, every_n_train_steps=2)
+        lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=3,
+            plugins=[CheckpointIO(asynchronous=True)],
+            callbacks=[callback],
+            **QUIET,
+        ).fit(model, loader, ckpt_path=resume)
+        return model.seen
+
+    unbroken = seen("unbroken")
+    for step in (4, 6):
+        assert seen(f"from-{step}", folder / f"unbroken/step={step}.ckpt") == unbroken[step:]
+
+
+def test_ranks_resume_in_an_epoch_and_at_its_end(launch, tmp_path):
+    launch(2, resume_on_ranks, tmp_path)
+
+
+def load_what_rank_zero_saves(rank, folder):
+    commit = _native.commit_draft
+    _native.commit_draft = lambda *args: (time.sleep(0.2), commit(*args))[1]
+    plugin = CheckpointIO(asynchronous=True)
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp", plugins=[plugin])
+    fabric.launch()
+    for step in range(2):
+        fabric.save(folder / "last.ckpt", {"step": step})
+        assert fabric.load(folder / "last.ckpt") == {"step": step}
+
+
+def test_every_rank_waits_for_a_background_save(launch, tmp_path):
+    launch(2, load_what_rank_zero_saves, tmp_path)
+    assert os.listdir(tmp_path) == ["last.ckpt"]
 
 
 class Config:

@@ -42,6 +42,24 @@ def test_the_checkpointer_and_compression(tmp_path, recorder):
     assert recorder.values("save.compression.ratio") == ratios and min(ratios) > 3
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_distributed_writer_and_the_lightning_plugin(tmp_path, recorder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    from tensorkeep.distributed import Writer
+    from tensorkeep.lightning import CheckpointIO
+
+    state = {"w": torch.from_numpy(STATE["w"])}
+    dcp.save(state, storage_writer=Writer(tmp_path / "dcp", transforms=[ZStandard()]))
+    plugin = CheckpointIO(asynchronous=True, transforms=[ZStandard()])
+    plugin.save_checkpoint(state, tmp_path / "a.ckpt")
+    plugin.teardown()
+    assert [size // 10_000 for size in recorder.values("save.bytes")] == [10, 10]
+    assert [ratio > 3 for ratio in recorder.values("save.compression.ratio")] == [True, True]
+    assert len(recorder.values("save.stall.ms")) == 1
+
+
 @pytest.mark.parametrize(
     "read", [tk.load, tk.verify, lambda path: tk.lazy_load(path)["w"].tobytes()]
 )
