@@ -83,6 +83,21 @@ def test_a_state_that_cannot_be_taken_back_warns(kind, order, caplog):
     assert "can skip samples of that batch" in caplog.text
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_interrupt_just_before_the_delivery_loses_nothing(workers, monkeypatch):
+    recipe = Recipe(Indexed, 9, True, "shuffle", {"num_workers": workers})
+    unbroken, loader = take(recipe.build()), recipe.build()
+    iterator = iter(loader)
+    take(iterator, 3)
+    states = get_globals()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tensorkeep.data._iterator.report_since", lambda *_: throw(KeyboardInterrupt))
+        next(iterator)
+    loader.load_state_dict(loader.state_dict())
+    set_globals(states)
+    assert take(loader) == unbroken[3:]
+
+
 def throw(error):
     raise error
 

@@ -65,6 +65,8 @@ class LoaderIterator(Iterator[Any]):
         self._num_yielded = 0
         self._finished = False
         self._awaits_first_after_resume = False
+        # What the position was when `next` was called. It holds until that call has succeeded.
+        self._before: Any = None
 
     @abstractmethod
     def _next_batch(self) -> Any:
@@ -81,7 +83,7 @@ class LoaderIterator(Iterator[Any]):
         start = time.monotonic()
         batch = END if self._finished else self._next_batch()
         if batch is END:
-            self._finished = True
+            self._finished, self._before = True, None
             if self._awaits_first_after_resume:
                 self._warn_of_empty_pass()
             raise StopIteration
@@ -94,6 +96,7 @@ class LoaderIterator(Iterator[Any]):
                 "batches have been fetched. With workers, each must yield only its own share",
                 stacklevel=2,
             )
+        self._before = None
         return batch
 
     def _pinned(self, batch: Any) -> Any:

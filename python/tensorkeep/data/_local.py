@@ -30,13 +30,13 @@ class _Before(NamedTuple):
 
 
 class LocalIterator(LoaderIterator):
+    _before: _Before | None
+
     def __init__(self, plan: Plan, epoch: Epoch, indices: Indices, saved: Position | None) -> None:
         super().__init__(plan, epoch, indices)
         source = replace(plan.source, collate_fn=without_workers(plan.source.collate_fn))
         _datapipes.shard(source.dataset, source.world_size, source.rank)
         self._fetcher = open_fetcher(source, epoch, 0, saved.fetchers[0] if saved else None)
-        # Set from the start of a fetch until a batch is delivered.
-        self._before: _Before | None = None
         if saved is None:
             return
         self._num_yielded = saved.step
@@ -57,7 +57,6 @@ class LocalIterator(LoaderIterator):
         if batch is not END:
             batch = self._pinned(batch)
             self._num_yielded += 1
-        self._before = None
         return batch
 
     def _is_known_to_be_spent(self) -> bool:

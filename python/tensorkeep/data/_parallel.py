@@ -41,6 +41,8 @@ class _Snapshot(NamedTuple):
 
 
 class ParallelIterator(LoaderIterator):
+    _before: _Snapshot | None
+
     def __init__(self, plan: Plan, epoch: Epoch, indices: Indices, saved: Position | None) -> None:
         super().__init__(plan, epoch, indices)
         self._workers: list[Worker] = []
@@ -96,6 +98,7 @@ class ParallelIterator(LoaderIterator):
             worker.send(Begin(self._epoch, state), capture=True)
         for worker in workers:
             self._await([worker])
+        self._before = None
         self._take_snapshot()
         self._finished = self._awaits_first_after_resume = False
         for _ in range(self._plan.prefetch_factor):
@@ -162,6 +165,7 @@ class ParallelIterator(LoaderIterator):
         return interval > 0 and last // interval > (earliest - 1) // interval
 
     def _next_batch(self) -> Any:
+        self._before = self._snapshot
         reply = self._advance(self._plan.in_order, unpack=True)
         if reply is None:
             if not self._plan.persistent:
@@ -230,14 +234,14 @@ class ParallelIterator(LoaderIterator):
         if not delivers:
             return
         self._last_worker = worker.id
+        assert self._snapshot is not None
+        # Not yet to the next snapshot: an interrupt can still keep this batch from the caller.
+        worker.advance_state(self._snapshot.versions[worker.id])
         interval = self._plan.snapshot_interval
         if not (interval and self._num_yielded % interval == 0 and self._take_snapshot()):
-            assert self._snapshot is not None
             self._snapshot = self._snapshot._replace(
                 steps_since=self._num_yielded - self._snapshot.step, errors_since=self._errors
             )
-        assert self._snapshot is not None
-        worker.advance_state(self._snapshot.versions[worker.id])
 
     def _take_snapshot(self) -> bool:
         """False if a state is missing, which happens when an error has shifted the steps."""
@@ -319,7 +323,7 @@ class ParallelIterator(LoaderIterator):
         return self._sampler_error is None and not any(w.tasks for w in self._rotation())
 
     def _position(self) -> Position:
-        snapshot = self._snapshot
+        snapshot = self._before or self._snapshot
         assert snapshot is not None
         return Position(
             snapshot.epoch,

@@ -112,7 +112,7 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
 
 
 class GlobalsWatch:
-    """Pickles a worker's generators after every batch. Make it just after they were seeded.
+    """Pickles a worker's generators after every batch.
 
     Asking `random` or NumPy for its state takes as long as a small batch, so this first looks at
     their memory to see whether they have been used.
@@ -127,24 +127,25 @@ class GlobalsWatch:
         self._numpy_memory = None
         if type(self._numpy) is numpy_random.MT19937:
             self._numpy_memory = _memory(self._numpy.ctypes.state_address, 4 * 625)
-        self._numpy_seeded = self._numpy_words(), _numpy_state()
+        self._numpy_seen: bytes | None = None
         self._states: States = {}
         self._pickled = b""
 
     def pickled(self) -> bytes:
         """The same object as before if nothing has changed."""
         python = self._python_memory.raw, self._python.gauss_next
-        # NumPy keeps a spare normal draw elsewhere, so only its seeded state can be recognised.
-        words, seeded = self._numpy_seeded
+        words, last = self._numpy_words(), self._states
+        # NumPy can use up a spare normal draw without touching its words.
+        numpy_is_same = words and words == self._numpy_seen and not last["numpy"]["has_gauss"]
         states = {
-            "python": self._states["python"] if python == self._python_seen else random.getstate(),
-            "numpy": seeded if words and words == self._numpy_words() else _numpy_state(),
+            "python": last["python"] if python == self._python_seen else random.getstate(),
+            "numpy": last["numpy"] if numpy_is_same else _numpy_state(),
         }
         if HAS_TORCH:
             states["torch"] = _torch_state()
-        if states != self._states:
+        if states != last:
             self._states, self._pickled = states, pickle.dumps(states)
-        self._python_seen = python
+        self._python_seen, self._numpy_seen = python, words
         return self._pickled
 
     def _numpy_words(self) -> bytes | None:
