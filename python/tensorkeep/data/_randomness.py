@@ -45,7 +45,7 @@ def words_drawn(name: str, before: Any, after: Any) -> int:
     """How far apart two states of a global generator are, up to a limit."""
     start, end = _twister(name, before), _twister(name, after)
     if start is None or end is None:
-        return _MOST_BLOCKS * _BLOCK * (before != after)
+        return 0 if before == after else _MOST_BLOCKS * _BLOCK
     twister = numpy_random.MT19937(0)
     twister.state = {"bit_generator": "MT19937", "state": {"key": start[0], "pos": _BLOCK}}
     for blocks in range(_MOST_BLOCKS):

@@ -93,7 +93,7 @@ def _stage_flat(outbox: Outbox, fields: Iterable[Unwrapped], container: list[str
     """`container` is a dictionary's keys, or else whether the tensors are in a list."""
     layouts = []
     for field in fields:
-        array = field.array
+        array: Any = field.array
         # Both are quicker to take than the array's own buffer.
         outbox.stage(array.base if type(array.base) is Memory else array.tobytes())
         layouts.append((array.shape, array.dtype.char))
