@@ -42,9 +42,11 @@ format: .venv/.group-lint
 bench: build .venv/.group-test .venv/.group-bench
 	set -f; $(BIN)/python benches/compare.py $(ROWS)
 
-# The wheel is built from the sdist, which shows that the sdist is complete.
-wheel: .venv/.group-build
-	CARGO_TARGET_DIR="$(CURDIR)/target" $(BIN)/maturin build --sdist --out dist
+# The wheel is built from the sdist, which shows that the sdist is complete. Zig links it against
+# an old glibc, whatever this machine has.
+wheel: .venv/.group-wheel
+	PATH="$(VENV)/bin:$$PATH" CARGO_TARGET_DIR="$(CURDIR)/target" \
+		maturin build --sdist --zig --compatibility manylinux_2_28 --out dist
 
 clean:
 	rm -rf .venv target build dist python/tensorkeep/*.so
