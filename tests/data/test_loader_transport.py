@@ -128,6 +128,14 @@ def test_large_batches_without_workers_are_torchs(dtype):
     assert batch.data_ptr() % 64 == 0
 
 
+def test_without_workers_memory_is_reused_only_after_its_last_view():
+    samples = [torch.full((1 << 20,), float(index)) for index in range(9)]
+    iterator = iter(StatefulDataLoader(samples))
+    kept = [next(iterator)[0, :1], next(iterator).numpy()[0, :1], next(iterator).detach()[0, :1]]
+    assert len({next(iterator).data_ptr() for _ in range(6)}) == 1
+    assert [view.tolist() for view in kept] == [[0], [1], [2]]
+
+
 def test_a_rule_added_to_torch_applies_in_workers(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, torch.Tensor, lambda batch, collate_fn_map: len(batch))

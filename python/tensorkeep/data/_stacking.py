@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +19,7 @@ from tensorkeep.data._torch import HAS_TORCH, torch
 # From this size NumPy asks for huge pages, which spares most of the page faults.
 _HUGE_FROM = 4 << 20
 _ALIGNMENT = 64
+_RECYCLED_BLOCKS = 4
 _SHARED_DTYPES = set(NUMPY_DTYPES.values())
 
 if HAS_TORCH:
@@ -139,25 +142,38 @@ def in_worker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return _collate_for_sending if is_default else collate_fn
 
 
-def _allocate_aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+class _Recycler:
+    """Reuses the memory of large batches that have died, since fresh pages are slow."""
 
+    def __init__(self) -> None:
+        # Each block, and the array through which a tensor's storage holds it.
+        self._blocks: deque[tuple[Any, weakref.ref[Any]]] = deque(maxlen=_RECYCLED_BLOCKS)
 
-def _stack_large_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    first = batch[0]
-    if len(batch) * first.numel() * first.itemsize < _HUGE_FROM or not first.is_contiguous():
-        return stock.collate_tensor_fn(batch)
-    return _stack_tensors(_allocate_aligned, batch)
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        length = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+        for at, (memory, lent) in enumerate(self._blocks):
+            if lent() is None and length <= len(memory) <= 2 * length:
+                del self._blocks[at]
+                break
+        else:
+            memory = np.empty(length, np.uint8)
+        array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        self._blocks.append((memory, weakref.ref(array)))
+        return array
 
+    def stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if len(batch) * first.numel() * first.itemsize < _HUGE_FROM or not first.is_contiguous():
+            return stock.collate_tensor_fn(batch)
+        return _stack_tensors(self.allocate, batch)
 
-def _collate_locally(batch: Any) -> Any:
-    table = stock.default_collate_fn_map
-    if table.get(torch.Tensor) is stock.collate_tensor_fn:
-        table = table | {torch.Tensor: _stack_large_tensors}
-    return stock.collate(batch, collate_fn_map=table)
+    def collate(self, batch: Any) -> Any:
+        table = stock.default_collate_fn_map
+        if table.get(torch.Tensor) is stock.collate_tensor_fn:
+            table = table | {torch.Tensor: self.stack}
+        return stock.collate(batch, collate_fn_map=table)
 
 
 def without_workers(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The function to call in the parent, where torch's own table must stay as it is."""
-    return _collate_locally if HAS_TORCH and collate_fn is stock.default_collate else collate_fn
+    return _Recycler().collate if HAS_TORCH and collate_fn is stock.default_collate else collate_fn
