@@ -92,6 +92,18 @@ fn transposes(criterion: &mut Criterion) {
     }
 }
 
+fn checksums(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("crc32");
+    let block = weights(Float32, 64 << 10);
+    group.throughput(Throughput::Bytes(block.len() as u64));
+    group.bench_function("ours", |bencher| {
+        bencher.iter(|| tensorkeep_kernels::crc32(black_box(&block)))
+    });
+    group.bench_function("crc32fast", |bencher| {
+        bencher.iter(|| crc32fast::hash(black_box(&block)))
+    });
+}
+
 fn pool_overhead(criterion: &mut Criterion) {
     let work = |item: usize| {
         black_box(item);
@@ -109,6 +121,6 @@ criterion_group! {
         .nresamples(10_000)
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_secs(1));
-    targets = casts_in_cache, all_threads, transposes, pool_overhead
+    targets = casts_in_cache, all_threads, transposes, checksums, pool_overhead
 }
 criterion_main!(benches);

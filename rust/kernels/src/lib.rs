@@ -13,6 +13,7 @@
 
 mod batch;
 mod cast;
+mod crc32;
 mod dtype;
 pub mod entropy;
 mod environment;
@@ -29,6 +30,7 @@ mod strided;
 
 pub use batch::copy_all;
 pub use cast::{CastError, cast};
+pub use crc32::crc32;
 pub use dtype::DType;
 pub use environment::{EnvironmentError, check_environment};
 pub use in_place::{byteswap, conjugate, negate};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashMapExt};
 use indexmap::IndexMap;
-use tensorkeep_kernels::DType;
+use tensorkeep_kernels::{DType, crc32};
 use tensorkeep_pickle::{self as pickle, Graph, Id};
 
 use crate::error::{corrupt, over_limit};
@@ -59,7 +59,7 @@ fn unsealed(bytes: &[u8]) -> Result<&[u8]> {
     let Some((pickled, expected)) = sealed else {
         return Ok(bytes);
     };
-    match crc32fast::hash(pickled) {
+    match crc32(pickled) {
         found if found == expected => Ok(pickled),
         found => Err(Error::from(ErrorKind::Checksum {
             record: "the metadata".into(),

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use crc32fast::Hasher;
 use tensorkeep_buffer::BufferMut;
-use tensorkeep_kernels::DType;
+use tensorkeep_kernels::{DType, crc32};
 
 use super::{Draft, Sink};
 use crate::schedule::{InOrder, run_lanes};
@@ -182,8 +182,7 @@ impl Sequence {
                     piece.read(pass, at as usize, part)?;
                 }
                 if !placed.crc_offsets.is_empty() {
-                    let mut crc = Hasher::new();
-                    crc.update(part);
+                    let crc = Hasher::new_with_initial_len(crc32(part), part.len() as u64);
                     shares.push(Share {
                         placed,
                         end: next,

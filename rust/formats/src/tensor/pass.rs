@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crc32fast::Hasher;
+use tensorkeep_kernels::crc32;
 
 use super::Record;
 use super::block_crcs::BlockCrcs;
@@ -57,8 +58,7 @@ impl Pass {
             return self.check_blocks(record, table, offset, dst);
         }
         let len = dst.len() as u64;
-        let crc =
-            (self.verify != Verify::Never && record.crc().is_some()).then(|| crc32fast::hash(dst));
+        let crc = (self.verify != Verify::Never && record.crc().is_some()).then(|| crc32(dst));
         self.update(record, |touched| {
             touched.bytes_read += len;
             // Past this many, the pieces are tiny, and reading again beats keeping track of them.
@@ -84,7 +84,7 @@ impl Pass {
                 .checked_sub(offset)
                 .and_then(|at| bytes.get(at as usize..(at + len) as usize))
             {
-                Some(block) => record.check_against(Some(crc), crc32fast::hash(block))?,
+                Some(block) => record.check_against(Some(crc), crc32(block))?,
                 None => partial.push((start, (len, crc))),
             }
         }
@@ -152,7 +152,7 @@ impl Pass {
             |(record, piece)| {
                 let mut block = vec![0; piece.len as usize];
                 record.read_at(piece.offset, &mut block)?;
-                piece.crc = Some(crc32fast::hash(&block));
+                piece.crc = Some(crc32(&block));
                 Ok(())
             },
         )?;

@@ -1,6 +1,7 @@
 use std::sync::{Arc, OnceLock};
 
 use compact_str::CompactString;
+use tensorkeep_kernels::crc32;
 
 use super::block_crcs::BlockCrcs;
 use super::storage::next_id;
@@ -141,7 +142,7 @@ impl Record {
     /// All of the bytes, checked.
     pub fn read_all(&self) -> Result<Vec<u8>> {
         let bytes = self.span()?.read_all()?;
-        self.check(crc32fast::hash(&bytes))?;
+        self.check(crc32(&bytes))?;
         Ok(bytes)
     }
 }

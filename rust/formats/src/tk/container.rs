@@ -2,6 +2,7 @@
 //! the sizes after the data.
 
 use crc32fast::Hasher;
+use tensorkeep_kernels::crc32;
 
 use super::blocks::Blocks;
 use crate::Result;
@@ -86,7 +87,7 @@ impl<'a> Container<'a> {
 
     pub fn add_entry(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         self.open_entry(name)?;
-        self.append(bytes, crc32fast::hash(bytes))?;
+        self.append(bytes, crc32(bytes))?;
         self.close_entry(name).map(drop)
     }
 

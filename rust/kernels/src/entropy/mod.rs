@@ -30,6 +30,7 @@ const ALMOST_ONE: f32 = 1.0 - 1.0 / (1 << 21) as f32;
 pub const STATES_SIZE: usize = LANES * 4;
 
 type States = [u32; LANES];
+#[cfg(target_arch = "x86_64")]
 type Group = [u8; LANES];
 /// For each slot: the symbol, then 12 bits of the slot's rank within it, then its frequency.
 type Slots = [u32; TOTAL as usize];

@@ -1,5 +1,6 @@
 use ring::aead::LessSafeKey;
 use tensorkeep_buffer::{Buffer, BufferMut};
+use tensorkeep_kernels::crc32;
 
 use super::{
     CHUNK_SIZES, FRAME_HEADER_SIZE, Frame, KEY_BLOCK_SIZE, LAST, MAGIC, Position,
@@ -40,7 +41,7 @@ fn check_crc(what: impl FnOnce() -> String, expected: u32, found: u32) -> Result
 fn header_part(bytes: &[u8], len: usize) -> Result<&[u8]> {
     let part = bytes.get(..len);
     let part = part.ok_or_else(|| corrupt!("the stream is truncated inside its header"))?;
-    let found = crc32fast::hash(&part[..len - 4]);
+    let found = crc32(&part[..len - 4]);
     check_crc(|| "the stream's header".into(), word(part, len - 4), found)?;
     Ok(part)
 }
@@ -82,7 +83,7 @@ impl Decoder {
             ));
         }
         let binding = pipeline.binding(context);
-        if is_encrypted != pipeline.is_encrypted() || word(start, 7) != crc32fast::hash(&binding) {
+        if is_encrypted != pipeline.is_encrypted() || word(start, 7) != crc32(&binding) {
             return Err(match (context, is_encrypted, pipeline.is_encrypted()) {
                 ([_, ..], ..) => corrupt!("the record belongs to another place or another file"),
                 (_, true, false) => Error::MissingKey,
@@ -171,7 +172,7 @@ impl Decoder {
     /// Checks `payload`, and fills `dst`, which has the frame's decoded length.
     pub fn decode(&self, frame: &Frame, payload: &[u8], dst: &mut [u8]) -> Result<()> {
         let what = || format!("chunk {}", frame.position.index);
-        check_crc(what, frame.payload_crc, crc32fast::hash(payload))?;
+        check_crc(what, frame.payload_crc, crc32(payload))?;
         let chunk = Chunk {
             position: frame.position,
             is_last: frame.is_last,

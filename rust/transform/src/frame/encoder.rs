@@ -1,5 +1,6 @@
 use ring::aead::LessSafeKey;
 use tensorkeep_buffer::{Buffer, BufferMut};
+use tensorkeep_kernels::crc32;
 
 use super::line::Line;
 use super::{FRAME_HEADER_SIZE, Frame, LAST, MAGIC, Position, VERSION, for_each, seal};
@@ -22,8 +23,8 @@ impl Encoder {
         let mut header = MAGIC.to_vec();
         let size = pipeline.chunk_size().ilog2() as u8;
         header.extend([VERSION, size, pipeline.is_encrypted().into()]);
-        header.extend(crc32fast::hash(&binding).to_le_bytes());
-        let seed = crc32fast::hash(&header);
+        header.extend(crc32(&binding).to_le_bytes());
+        let seed = crc32(&header);
         header.extend(seed.to_le_bytes());
         let mut cipher = None;
         if let Some(key) = pipeline.key() {
@@ -31,7 +32,7 @@ impl Encoder {
             let secret = key.for_stream(&salt);
             let block = [salt, secret.check_value()].concat();
             header.extend(&block);
-            header.extend(crc32fast::hash(&block).to_le_bytes());
+            header.extend(crc32(&block).to_le_bytes());
             cipher = Some(secret.cipher(&header, &binding));
         }
         Ok(Self {
@@ -78,7 +79,7 @@ impl Encoder {
             is_last,
             decoded_len: src.len() as u32,
             payload_len: len as u32,
-            payload_crc: crc32fast::hash(&payload[..len]),
+            payload_crc: crc32(&payload[..len]),
         };
         let flagged = frame.decoded_len | if is_last { LAST } else { 0 };
         let fields = [
