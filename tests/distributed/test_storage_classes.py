@@ -247,3 +247,10 @@ def test_convert_writes_a_folder_that_torch_loads(tmp_path):
     assert described["model.w"].properties.dtype == torch.float64
     assert_loads(dcp.FileSystemReader(tmp_path / "dcp"))
     assert_loads(Reader(tmp_path / "dcp"))
+
+
+def test_a_key_is_refused_for_a_folder_with_no_items(tmp_path):
+    tk.save({}, tmp_path, format="dcp")
+    assert tk.load(tmp_path) == {}
+    with pytest.raises(tk.UnsupportedFormatError, match="not encrypted"):
+        tk.load(tmp_path, key=KEY)

@@ -2,15 +2,19 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-/// Below this, the part that whole huge pages could cover is too small to matter.
-const ADVISED_FROM: usize = 4 << 20;
-
 /// Parsing a file of many tensors fills a few large tables, and their page faults cost more than
 /// the parsing.
 pub struct HugePageAllocator;
 
+#[cfg(not(target_os = "linux"))]
+fn advised(start: *mut u8, _: usize) -> *mut u8 {
+    start
+}
+
+#[cfg(target_os = "linux")]
 fn advised(start: *mut u8, len: usize) -> *mut u8 {
-    #[cfg(target_os = "linux")]
+    /// Below this, the part that whole huge pages could cover is too small to matter.
+    const ADVISED_FROM: usize = 4 << 20;
     if len >= ADVISED_FROM && !start.is_null() {
         // The whole mapping gets the advice, so that it stays one and `realloc` can remap it.
         let lead = start.addr() % rustix::param::page_size();

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use tensorkeep_kernels::{Interrupted, interrupt, pool};
 
@@ -136,17 +137,20 @@ impl<S> InOrder<S> {
 
 impl<S> Ticket<'_, S> {
     pub fn take_turn<T>(mut self, work: impl FnOnce(&mut S) -> Result<T>) -> Result<T> {
-        let turns = self
-            .line
-            .shared
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let InOrder { shared, changed } = self.line;
         let waiting = |turns: &mut Turns<S>| turns.next.is_some_and(|next| next != self.number);
-        let mut turns = self
-            .line
-            .changed
-            .wait_while(turns, waiting)
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut turns = loop {
+            let turns = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            let (turns, wait) = changed
+                .wait_timeout_while(turns, Duration::from_millis(20), waiting)
+                .unwrap_or_else(PoisonError::into_inner);
+            if !wait.timed_out() {
+                break turns;
+            }
+            // An earlier task may be slow, and only the caller's thread hears of Ctrl-C.
+            drop(turns);
+            interrupt::check()?;
+        };
         turns.next.take().ok_or(Interrupted)?;
         let value = work(&mut turns.state)?;
         turns.next = Some(self.number + 1);

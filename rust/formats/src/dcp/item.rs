@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use indexmap::IndexMap;
+use tensorkeep_kernels::crc32;
 use tensorkeep_pickle::Id;
 
 use super::metadata::Place;
@@ -50,6 +51,10 @@ impl Items {
             resolved: HashMap::new(),
             headers: HashMap::new(),
         }
+    }
+
+    pub fn has_located_any(&self) -> bool {
+        !self.headers.is_empty()
     }
 
     fn resolve(&mut self, descriptor: &str) -> Result<StreamTransform> {
@@ -117,7 +122,7 @@ impl Item {
     pub fn fingerprint(&self) -> Result<(u64, u32)> {
         let tail = self.length.min(64 << 10);
         let bytes = self.onward.slice(self.length - tail, tail)?.read_all()?;
-        Ok((self.length, crc32fast::hash(&bytes)))
+        Ok((self.length, crc32(&bytes)))
     }
 
     pub fn read_object(&self, contents: &mut Contents) -> Result<Id> {

@@ -62,6 +62,8 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
             leaf,
         )?;
     }
+    // Each item was held to the demand for encryption, which proves nothing if there are none.
+    contents.access.admit(items.has_located_any())?;
     if let Some(file) = extras {
         let extras =
             read_file(contents, &file, None).map_err(|error| error.in_file(file.name()))?;
