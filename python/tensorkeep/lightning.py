@@ -183,6 +183,8 @@ def _advance_sampler(state: dict[str, Any]) -> None:
     sampler = (main.get("_sampler_iter_state") or {}).get("sampler_state")
     if isinstance(sampler, dict) and sampler.keys() == {"yielded", "epoch"}:
         sampler["epoch"] += 1
+    elif epochs := state.get("_tensorkeep", {}).get("sampler_moments", {}).get("epochs"):
+        epochs["next"] = max(epochs.values()) + 1
 
 
 def _local(path: Path) -> str:

@@ -333,3 +333,38 @@ def test_a_draw_that_changes_little_of_a_generator_is_not_missed():
     for step in (1, 4, 5, 6, 7, 8):
         loader.load_state_dict(states[step - 1])
         assert take(loader) == list(batches[step:])
+
+
+class LazyEpochSampler:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(range(12), 12)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sampler_without_state_gets_its_epoch_back(workers, lazy):
+    def build():
+        sampler = (
+            LazyEpochSampler() if lazy else torch.utils.data.DistributedSampler(range(12), 1, 0)
+        )
+        return StatefulDataLoader(range(12), 2, sampler=sampler, num_workers=workers)
+
+    def rest(batches):
+        return [batch.tolist() for batch in batches]
+
+    loader, resumed = build(), build()
+    loader.sampler.set_epoch(3)
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert rest(resumed) == rest(batches)
+
+    # After a finished pass, the caller's choice holds.
+    resumed.load_state_dict(loader.state_dict())
+    for each in (loader, resumed):
+        each.sampler.set_epoch(7)
+    assert rest(resumed) == rest(loader)

@@ -88,11 +88,13 @@ def test_fit_resumes_from_the_last_batch_of_an_epoch(tmp_path):
     assert second.epochs == unbroken.epochs[5:]
 
 
-def resume_on_ranks(rank, folder):
+def resume_on_ranks(rank, folder, own_sampler):
     def seen(name, resume=None):
         samples, model = torch.arange(24.0), Regression()
-        sampler = StatefulDistributedSampler(samples)
-        loader = StatefulDataLoader(samples, 4, sampler=sampler, num_workers=1)
+        order = (
+            {"sampler": StatefulDistributedSampler(samples)} if own_sampler else {"shuffle": True}
+        )
+        loader = StatefulDataLoader(samples, 4, num_workers=1, **order)
         callback = ModelCheckpoint(folder / name, "{step}", save_top_k=-1, every_n_train_steps=2)
         lightning.Trainer(
             accelerator="cpu",
@@ -106,12 +108,16 @@ def resume_on_ranks(rank, folder):
         return model.seen
 
     unbroken = seen("unbroken")
+    dist.all_gather_object(shares := [None, None], unbroken[3:6])
+    assert sorted(torch.tensor(shares).flatten().tolist()) == list(range(24))
+    assert unbroken[:3] != unbroken[3:6]
     for step in (4, 6):
         assert seen(f"from-{step}", folder / f"unbroken/step={step}.ckpt") == unbroken[step:]
 
 
-def test_ranks_resume_in_an_epoch_and_at_its_end(launch, tmp_path):
-    launch(2, resume_on_ranks, tmp_path)
+@pytest.mark.parametrize("own_sampler", [True, False])
+def test_ranks_resume_in_an_epoch_and_at_its_end(launch, tmp_path, own_sampler):
+    launch(2, resume_on_ranks, tmp_path, own_sampler)
 
 
 def load_what_rank_zero_saves(rank, folder):

@@ -18,6 +18,8 @@ from tensorkeep.data.sampler import BatchSampler, RandomSampler, StatefulDistrib
 
 END: Any = object()
 _SECOND_BLOCK = "second_block"
+# Among the sampler's moments: its `epoch` at each. A reader may add the one to take "next".
+EPOCHS = "epochs"
 # These draw from no global generator, and make a new state for every call.
 _KNOWN_SAMPLERS = (Endless, RandomSampler, SequentialSampler, StatefulDistributedSampler)
 
@@ -30,6 +32,12 @@ def innermost(index_sampler: Any) -> Any:
 def _is_known(index_sampler: Any) -> bool:
     sampler = index_sampler.sampler if type(index_sampler) is BatchSampler else index_sampler
     return type(sampler) in _KNOWN_SAMPLERS
+
+
+def has_unsaved_epoch(sampler: Any) -> bool:
+    """Whether its order follows `set_epoch` and it keeps no state, like `DistributedSampler`."""
+    has_epoch = hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)
+    return has_epoch and not is_stateful(sampler)
 
 
 def given_generators(plan: Plan) -> dict[str, Any]:
@@ -48,6 +56,7 @@ class Indices:
         self._known = _is_known(self._sampler)
         recorded = {} if saved is None else saved.sampler_moments
         self._moments = _randomness.Moments(epoch.key("sampler"), given_generators(plan), recorded)
+        self._epochs = dict(recorded.get(EPOCHS, {}))
         self.drawn = 0
         self.ended = False
         self.ahead: frozenset[int] = frozenset()
@@ -75,7 +84,15 @@ class Indices:
         self.generators_in_use = {} if has_drawn else given_generators(plan)
 
     def _at(self, moment: str) -> AbstractContextManager[None]:
-        return nullcontext() if self._known else self._moments.at(moment)
+        if self._known:
+            return nullcontext()
+        if has_unsaved_epoch(sampler := innermost(self._sampler)):
+            if moment not in self._epochs:
+                self._epochs[moment] = sampler.epoch
+                self._moments.recorded[EPOCHS] = dict(self._epochs)
+            elif self._epochs[moment] != sampler.epoch:
+                sampler.set_epoch(self._epochs[moment])
+        return self._moments.at(moment)
 
     def next(self) -> Any:
         """The next index batch that has not been delivered, or `END`."""

@@ -10,7 +10,14 @@ from typing import Any, Literal, TypeVar
 
 from tensorkeep.data import _collate, _datapipes, _randomness, _state
 from tensorkeep.data._generator import check_generator, draw_seed
-from tensorkeep.data._indices import END, Indices, given_generators, innermost
+from tensorkeep.data._indices import (
+    END,
+    EPOCHS,
+    Indices,
+    given_generators,
+    has_unsaved_epoch,
+    innermost,
+)
 from tensorkeep.data._iterator import (
     LoaderIterator,
     begin_epoch,
@@ -253,8 +260,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         if epoch.base_seed is None and epoch.seed is not None:
             epoch = epoch._replace(base_seed=with_derived_seeds(plan, epoch).base_seed)
         sampler = innermost(plan.index_sampler)
-        is_set = isinstance(sampler, StatefulDistributedSampler) and sampler._epoch_was_set
-        chosen_epoch = sampler.epoch if is_set and saved.finished else None
+        chosen_epoch = _epoch_after(sampler, saved) if saved.finished else None
         iterator: LoaderIterator | None = None
         # An unbroken run made these draws before the state was saved.
         with _randomness.globals_put_back():
@@ -329,6 +335,14 @@ class StatefulDataLoader(DataLoader[T_co]):
             with suppress(Exception):
                 fit["dataset length"] = len(self.dataset)  # type: ignore[arg-type]
         return fit
+
+
+def _epoch_after(sampler: Any, saved: _state.Position) -> Any:
+    """The sampler's epoch for the pass after a finished one. None leaves it as it was saved."""
+    if has_unsaved_epoch(sampler):
+        return saved.sampler_moments.get(EPOCHS, {}).get("next", sampler.epoch)
+    is_set = isinstance(sampler, StatefulDistributedSampler) and sampler._epoch_was_set
+    return sampler.epoch if is_set else None
 
 
 def _plain_int(value: Any) -> int | None:

@@ -13,6 +13,7 @@ __all__ = [
     "DataLoader",
     "DistributedSampler",
     "IterableDataset",
+    "RandomSampler",
     "Sampler",
     "SequentialSampler",
     "process_group",
@@ -37,6 +38,7 @@ if TYPE_CHECKING or HAS_TORCH:
         DataLoader,
         DistributedSampler,
         IterableDataset,
+        RandomSampler,
         Sampler,
         SequentialSampler,
     )
@@ -50,6 +52,9 @@ else:
         pass
 
     class BatchSampler(Sampler[list[int]]):
+        pass
+
+    class RandomSampler(Sampler[int]):
         pass
 
     class DistributedSampler(Sampler[T_co]):

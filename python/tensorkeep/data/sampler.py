@@ -12,7 +12,8 @@ from tensorkeep.data._sampling import BatchIterator, RandomIterator, ShardIterat
 __all__ = ["BatchSampler", "RandomSampler", "StatefulDistributedSampler"]
 
 
-class RandomSampler(_torch.Sampler[int]):
+# Under DDP, Lightning shards torch's class properly, and wraps any other with each rank's own seed.
+class RandomSampler(_torch.RandomSampler):
     """Indices in random order. Its iterators are `Stateful`.
 
     Without a `generator` it makes its own, seeded now from the global one.
