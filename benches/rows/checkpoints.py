@@ -58,6 +58,12 @@ def write_floor(data: memoryview, path: Path, durable: bool) -> None:
     os.close(descriptor)
 
 
+def clear(folder: Path) -> None:
+    for file in folder.iterdir():
+        file.unlink()
+    os.sync()
+
+
 @row("open")
 def open_many() -> Iterator[Race | Figure]:
     import timeit
@@ -192,11 +198,6 @@ def save_race(durable: bool, targets: list[tuple[float, float]]) -> Iterator[Rac
                     os.fsync(file.fileno())
             return folder / name
 
-        def clear() -> None:
-            for file in folder.iterdir():
-                file.unlink()
-            os.sync()
-
         calls = {
             "torch.save": lambda: theirs(torch.save, "torch.pt"),
             "safetensors": lambda: theirs(safetensors.torch.save_file, "m.safetensors"),
@@ -210,7 +211,7 @@ def save_race(durable: bool, targets: list[tuple[float, float]]) -> Iterator[Rac
             ],
             same=lambda a, b: same_tensors(torch.load(a), torch.load(b)),
             floor=lambda: write_floor(data, folder / "floor", durable),
-            before=clear,
+            before=lambda: clear(folder),
         )
 
 
@@ -245,6 +246,16 @@ def ten_times_the_size() -> Iterator[Race]:
             peers=[Peer("torch.load", lambda: timed(lambda: torch.load(path)))],
             same=lambda ours, theirs: ours == theirs,
             before=tk.empty_cache,
+        )
+
+        state = tk.load(path, framework="torch")
+        ours, theirs = folder / "ours.pt", folder / "theirs.pt"
+        yield Race(
+            "save ten GPT-2s in one file, durable=False",
+            ours=lambda: tk.save(state, ours, durable=False),
+            peers=[Peer("torch.save", lambda: torch.save(state, theirs))],
+            same=lambda *_: not tk.diff(ours, theirs),
+            before=lambda: clear(folder),
         )
 
 

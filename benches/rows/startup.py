@@ -1,8 +1,11 @@
 """What a program pays before its first call."""
 
+import compileall
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
+import tensorkeep
 from harness import Peer, Race, Timed, row, run_python
 
 
@@ -19,6 +22,8 @@ def time_import(module: str) -> Timed:
 
 @row("import")
 def import_time() -> Iterator[Race]:
+    # pip does this for the peers, but not for an editable install.
+    compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)
     yield Race(
         "import tensorkeep",
         ours=partial(time_import, "tensorkeep"),
