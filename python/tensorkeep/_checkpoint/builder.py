@@ -37,6 +37,7 @@ class Builder:
         self._trusted = trusted
         self._trusted_ids = set(map(id, trusted.values()))
         self._symbols: dict[tuple[str, str], Any] = {}
+        self._size_class = self.symbol("torch", "Size")
         # Calls copy their arguments, and a pickle can pass one large argument to many calls.
         self._copies_left = (16 << 20) + 8 * pickled_size
 
@@ -58,6 +59,10 @@ class Builder:
         return Opaque._reference(module, name) if known is None else known
 
     def create(self, callable_: Any, args: tuple[Any, ...], kwargs: Any, is_new: bool) -> Any:
+        # DCP's metadata has three of these for each chunk, so they skip the rest.
+        is_size = callable_ is self._size_class and len(args) == 1 and not kwargs
+        if is_size and (size := self._torch.size(args[0])) is not None:
+            return size
         name = _PLAIN_NAMES.get(id(callable_))
         if name is None and id(callable_) in self._trusted_ids:
             if is_new:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _native
@@ -26,6 +27,7 @@ _SCHEMES = (
     *("per_channel_symmetric", "per_channel_affine_float_qparams"),
 )
 _OLD_PARAMETER = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+_INTEGER = frozenset({int})
 
 
 class TorchTypes:
@@ -64,11 +66,23 @@ class TorchTypes:
         except (TypeError, ValueError, RuntimeError):
             return record
 
+    def size(self, lengths: Any) -> Any:
+        """None unless they are a few integers."""
+        if not isinstance(lengths, (tuple, list)) or len(lengths) > 64:
+            return None
+        if not _INTEGER.issuperset(map(type, lengths)):
+            return None
+        return (self._torch_size if self._with_torch else Size)(lengths)
+
+    @functools.cached_property
+    def _torch_size(self) -> type:
+        import torch
+
+        return torch.Size
+
     def _plain_value(self, name: str, args: tuple[Any, ...]) -> Any:
         library: Any = __import__("torch") if self._with_torch else None
         first = args[0]
-        if name == "torch.Size" and len(first) <= 64 and all(type(n) is int for n in first):
-            return library.Size(first) if library else Size(first)
         if name == "torch.torch_version.TorchVersion" and isinstance(first, str):
             return library.torch_version.TorchVersion(first) if library else first
         if name == "torch.device":
