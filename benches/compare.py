@@ -26,26 +26,14 @@ def matches(row: Row, pattern: str) -> bool:
     return row.area == pattern or fnmatch(row.name, pattern)
 
 
-def run(rows: list[Row], runs: int) -> list[Result]:
-    """Rows that need the same other environment share one child process."""
-    results: list[Result] = []
-    elsewhere: dict[frozenset[tuple[str, str]], list[str]] = {}
-    for row in rows:
-        if row.env.items() <= os.environ.items():
-            print(f"measuring {row.name}", file=sys.stderr)
-            results.extend(measure(row, runs))
-        else:
-            elsewhere.setdefault(frozenset(row.env.items()), []).append(row.name)
-    for env, names in elsewhere.items():
-        with scratch_directory() as directory:
-            output = directory / "results.json"
-            command = [sys.executable, __file__, f"--runs={runs}", f"--output={output}", *names]
-            subprocess.run(
-                command, env=os.environ | dict(env), stdout=subprocess.DEVNULL, check=True
-            )
-            # A name can also be an area's, which selects more than was meant.
-            results.extend(r for r in json.loads(output.read_text()) if r["row"] in names)
-    return results
+def run_apart(row: Row, runs: int) -> list[Result]:
+    """In a process of its own, since what earlier rows leave in the heap changes later times."""
+    print(f"measuring {row.name}", file=sys.stderr)
+    with scratch_directory() as directory:
+        output = directory / "results.json"
+        command = [sys.executable, __file__, f"--runs={runs}", f"--output={output}"]
+        subprocess.run([*command, f"--here={row.name}"], env=os.environ | row.env, check=True)
+        return json.loads(output.read_text())
 
 
 def main() -> int:
@@ -57,11 +45,15 @@ def main() -> int:
     parser.add_argument("--output", type=Path, help="also write the JSON to this file")
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     parser.add_argument("--check", action="store_true", help="fail if a 'must' is missed")
+    parser.add_argument("--here", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
 
     rows = find_rows()
+    if options.here:
+        options.output.write_text(json.dumps(list(measure(ROWS[options.here], options.runs))))
+        return 0
     for pattern in options.rows:
         if not any(matches(row, pattern) for row in rows):
             parser.error(f"no row matches {pattern!r}; see --list")
@@ -70,7 +62,7 @@ def main() -> int:
         print("\n".join(f"{row.area}: {row.name}" for row in rows))
         return 0
 
-    results = run(rows, options.runs)
+    results = [result for row in rows for result in run_apart(row, options.runs)]
     if options.output:
         options.output.write_text(json.dumps(results, indent=1))
     if options.chart:

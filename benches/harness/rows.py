@@ -88,7 +88,7 @@ ROWS: dict[str, Row] = {}
 
 
 def row(name: str, *, env: Mapping[str, str] | None = None) -> Callable[[B], B]:
-    """Registers a row. One with `env` runs in a process that starts with those variables."""
+    """Registers a row. It runs in a process of its own, which starts with `env` set."""
 
     def register(body: B) -> B:
         if name in ROWS:
