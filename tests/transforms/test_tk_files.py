@@ -259,7 +259,8 @@ def test_command_line(tmp_path):
     (tmp_path / "hex").write_text(KEY.hex() + "\n")
     run("convert m.pt m.tk --compress --encrypt --key-file raw")
     assert (tmp_path / "m.tk").stat().st_size < 140_000
-    assert "layer" in run("inspect m.tk --key-env MY_KEY")
+    shown = run("inspect m.tk --key-env MY_KEY")
+    assert "layer" in shown and "stream.encrypt@tensorkeep/1" in shown
     assert "match their checksums" in run("verify m.tk --key-file hex")
     run("convert m.tk again.tk --encrypt --key-file raw")
     run("diff again.tk m.pt --key-file raw --plain b")

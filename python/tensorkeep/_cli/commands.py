@@ -105,7 +105,7 @@ def _needs_key(source: str) -> bool:
 def inspect(source: str, key: bytes | None, as_json: bool) -> None:
     """Show the tree of SOURCE and the classes that it names."""
     with tk.open(source, key=key) as checkpoint:
-        tensors = checkpoint.tensors
+        tensors, transforms = checkpoint.tensors, checkpoint._parts[0].transforms
         total = sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data)
         if as_json:
             described = {
@@ -113,14 +113,19 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
                 for name, tensor in tensors.items()
             }
             facts = {"format": checkpoint.format, "metadata": checkpoint.metadata, "nbytes": total}
-            echo_json({**facts, "classes": checkpoint.classes, "tensors": described})
+            names = {"transforms": transforms, "classes": checkpoint.classes}
+            echo_json({**facts, **names, "tensors": described})
             return
         click.echo(
             f"{printable(source)}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}"
         )
         click.echo("\n".join(outline(checkpoint.tree)))
         metadata = [f"{key}: {value}" for key, value in checkpoint.metadata.items()]
-        for title, lines in (("metadata", metadata), ("classes and functions", checkpoint.classes)):
+        for title, lines in (
+            ("metadata", metadata),
+            ("transforms", transforms),
+            ("classes and functions", checkpoint.classes),
+        ):
             if lines:
                 click.echo("\n  ".join([f"{title}:", *map(printable, lines)]))
 

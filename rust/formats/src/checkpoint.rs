@@ -92,6 +92,8 @@ pub struct Contents {
     pub metadata: Metadata,
     /// The size of the pickles that the graph came from, which bounds what it may expand into.
     pub pickled_size: u64,
+    /// The descriptors of a `.tk` file's stages.
+    pub transforms: Vec<String>,
     pub(crate) spills: Spills,
     pub(crate) chunks: ChunkCache,
     pub(crate) access: Access,

@@ -119,6 +119,11 @@ impl OpenedFile {
         self.checkpoint.contents.pickled_size
     }
 
+    #[getter]
+    fn transforms(&self) -> Vec<String> {
+        self.checkpoint.contents.transforms.clone()
+    }
+
     fn globals(&self) -> Vec<(&str, &str)> {
         self.checkpoint.globals().into_iter().collect()
     }

@@ -26,10 +26,8 @@ pub(crate) fn matches(head: &[u8]) -> bool {
 pub(crate) fn read(contents: &mut Contents, source: &Span) -> Result<Found> {
     let zip = ZipReader::open(source, &contents.spills)?;
     let manifest = zip.read(MANIFEST)?.ok_or_else(|| missing(MANIFEST))?;
-    let pipeline = contents
-        .access
-        .registry
-        .pipeline(&parse_manifest(&manifest)?.transforms)?;
+    contents.transforms = parse_manifest(&manifest)?.transforms;
+    let pipeline = contents.access.registry.pipeline(&contents.transforms)?;
     contents.access.admit(pipeline.is_encrypted())?;
 
     let stored = stored(&zip, INDEX)?.span()?.read_all()?;
