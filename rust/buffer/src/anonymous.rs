@@ -1,5 +1,7 @@
 //! Large allocations, on huge pages where the system has them.
 
+use std::ops::Range;
+
 use rustix::param::page_size;
 
 use crate::cache;
@@ -44,6 +46,19 @@ impl Pages {
         Self {
             mapping: Some(mapping),
             is_fresh,
+        }
+    }
+
+    /// Lets the system take back the pages of `bytes` when it needs memory.
+    ///
+    /// # Safety
+    /// Nothing refers to those bytes any more.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub(crate) unsafe fn discard(&self, bytes: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = &self.mapping {
+            // SAFETY: the caller's promise. If it fails, the pages stay until all are freed.
+            let _ = unsafe { mapping.advise_part(bytes, rustix::mm::Advice::LinuxFree) };
         }
     }
 

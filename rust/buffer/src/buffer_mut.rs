@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use crate::Buffer;
 use crate::anonymous::{HUGE_PAGE, Pages};
 use crate::heap::Block;
+use crate::slab::{self, Part};
 
 /// Every [`BufferMut`] starts at a multiple of this: a cache line, and the widest SIMD register.
 pub const ALIGNMENT: usize = 64;
@@ -42,6 +43,7 @@ enum Memory {
     Empty,
     Heap(Block),
     Pages(Pages),
+    Part(Part),
 }
 
 impl BufferMut {
@@ -56,6 +58,20 @@ impl BufferMut {
     /// zeros until it is first written.
     pub fn for_overwrite(len: usize) -> Result<Self, AllocError> {
         Self::allocate(len, Pages::recycled)
+    }
+
+    /// [`for_overwrite`](Self::for_overwrite) for each length, with fewer page faults: neighbours
+    /// share huge pages.
+    pub fn many_for_overwrite(lens: &[usize]) -> Result<Vec<Self>, AllocError> {
+        let allocate = |(part, &len): (Option<Part>, _)| match part.map(Memory::Part) {
+            Some(memory) => Ok(Self { memory, len }),
+            None => Self::for_overwrite(len),
+        };
+        slab::pack(lens)
+            .into_iter()
+            .zip(lens)
+            .map(allocate)
+            .collect()
     }
 
     fn allocate(len: usize, pages: fn(usize) -> Option<Pages>) -> Result<Self, AllocError> {
@@ -85,6 +101,7 @@ impl BufferMut {
             Memory::Empty => DANGLING.as_ptr(),
             Memory::Heap(block) => block.as_ptr(),
             Memory::Pages(pages) => pages.as_ptr(),
+            Memory::Part(part) => part.as_ptr(),
         }
     }
 }

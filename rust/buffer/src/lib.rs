@@ -14,6 +14,7 @@ pub mod fork;
 mod heap;
 mod mapping;
 pub mod shared;
+mod slab;
 
 pub use allocator::HugePageAllocator;
 pub use arena::Arena;

@@ -1,6 +1,7 @@
 //! An owned range of address space.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
@@ -104,8 +105,18 @@ impl Mapping {
     /// Advice that discards pages must be given only while nothing refers to them.
     #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub(crate) unsafe fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.advise_part(0..self.len, advice) }
+    }
+
+    /// Advises on as much of `bytes` as is mapped. They start at a page.
+    ///
+    /// # Safety
+    /// As for [`advise`](Self::advise).
+    pub(crate) unsafe fn advise_part(&self, bytes: Range<usize>, advice: Advice) -> io::Result<()> {
+        let len = bytes.end.min(self.len).saturating_sub(bytes.start);
         // SAFETY: the range is ours; the caller answers for its contents.
-        Ok(unsafe { mm::madvise(self.ptr.cast(), self.len, advice) }?)
+        Ok(unsafe { mm::madvise(self.ptr.wrapping_add(bytes.start).cast(), len, advice) }?)
     }
 }
 

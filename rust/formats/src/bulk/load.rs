@@ -1,17 +1,20 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use tensorkeep_buffer::{Buffer, BufferMut};
-use tensorkeep_kernels::DType;
+use tensorkeep_kernels::{DType, interrupt, pool};
 
 use crate::error::invalid;
 use crate::schedule::run;
 use crate::tensor::Pass;
 use crate::{Result, Storage, Tensor, Verify};
 
-/// One huge page: two threads that fault the same page in would both clear it.
-const TASK: usize = 2 << 20;
+/// Two threads that fault the same huge page in would both clear it, so each takes a run of them.
+const TASK_SIZES: RangeInclusive<usize> = 2 << 20..=8 << 20;
+/// A read takes about as long as copying this many bytes, however short it is.
+const COST_OF_A_READ: usize = 16 << 10;
 
 /// The row-major values of a tensor, as a dtype.
 pub type Request<'a> = (&'a Tensor, DType);
@@ -31,30 +34,44 @@ pub fn read_into(requests: Vec<(Request, &mut [u8])>, verify: Verify) -> Result<
     let concurrent = requests
         .iter()
         .all(|((tensor, _), _)| tensor.storage().is_concurrent());
-    let tasks = requests.into_iter().flat_map(|((tensor, dtype), dst)| {
-        let task = tensor.block_size().max(TASK);
-        dst.chunks_mut(task)
-            .enumerate()
-            .map(move |(index, part)| (tensor, dtype, index * task, part))
-    });
-    let pass = Pass::new(verify);
-    run(tasks, concurrent, |(tensor, dtype, start, part)| {
+    let total: usize = (requests.iter())
+        .map(|(_, dst)| dst.len().max(COST_OF_A_READ))
+        .sum();
+    let task_size =
+        (total / (8 * pool::num_threads())).clamp(*TASK_SIZES.start(), *TASK_SIZES.end());
+    let mut blocks = requests.into_iter().flat_map(|((tensor, dtype), dst)| {
         let step = tensor.block_size();
-        let mut blocks = part.chunks_mut(step).enumerate();
-        blocks.try_for_each(|(index, block)| {
-            tensor.read(&pass, (start + index * step) / dtype.size(), dtype, block)
-        })
+        dst.chunks_mut(step)
+            .enumerate()
+            .map(move |(index, block)| ((tensor, dtype, index * step / dtype.size()), block))
+    });
+    let next_task = || {
+        let (mut task, mut size) = (Vec::new(), 0);
+        while size < task_size
+            && let Some((source, block)) = blocks.next()
+        {
+            size += block.len().max(COST_OF_A_READ);
+            task.push((source, block));
+        }
+        (size > 0).then_some(task)
+    };
+    let (tasks, pass) = (std::iter::from_fn(next_task), Pass::new(verify));
+    run(tasks, concurrent && total > task_size, |task| {
+        for ((tensor, dtype, first), block) in task {
+            interrupt::check()?;
+            tensor.read(&pass, first, dtype, block)?;
+        }
+        Ok(())
     })?;
     pass.finish()
 }
 
 /// Reads each request into new memory.
 pub fn load(requests: &[Request], verify: Verify) -> Result<Vec<Buffer>> {
-    let allocate = |&(tensor, dtype): &Request| -> Result<BufferMut> {
-        tensor.check_readable(dtype)?;
-        Ok(BufferMut::for_overwrite(tensor.size_as(dtype))?)
-    };
-    let mut buffers = requests.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+    let size =
+        |&(tensor, dtype): &Request| tensor.check_readable(dtype).map(|()| tensor.size_as(dtype));
+    let sizes = requests.iter().map(size).collect::<Result<Vec<_>>>()?;
+    let mut buffers = BufferMut::many_for_overwrite(&sizes)?;
     read_into(
         requests
             .iter()

@@ -1,0 +1,80 @@
+//! Buffers laid end to end, so that they share huge pages that none of them would fill.
+//!
+//! Freeing part of a huge page splits it, which costs more than filling it did. So the system gets
+//! a page back with its last part, and the cache gets the slab with its last part.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::ALIGNMENT;
+use crate::anonymous::{HUGE_PAGE, Pages};
+
+/// From here on, rounding up to whole huge pages wastes next to nothing.
+const FULL: usize = 64 << 20;
+/// Smaller buffers are not worth the page that they would keep alive.
+const LEAST_PART: usize = 64 << 10;
+
+struct Slab {
+    pages: Pages,
+    /// How many parts lie in each huge page.
+    users: Vec<AtomicUsize>,
+}
+
+/// Bytes of a slab that no other part overlaps.
+pub(crate) struct Part {
+    slab: Arc<Slab>,
+    bytes: Range<usize>,
+}
+
+fn pages_of(bytes: &Range<usize>) -> Range<usize> {
+    bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE)
+}
+
+/// A part for each length that gains by one, if there is the memory.
+pub(crate) fn pack(lens: &[usize]) -> Vec<Option<Part>> {
+    let mut parts: Vec<_> = lens.iter().map(|_| None).collect();
+    let suits = |len| cfg!(target_os = "linux") && (LEAST_PART..FULL).contains(&len);
+    let mut waiting = parts.iter_mut().zip(lens).filter(|&(_, &len)| suits(len));
+    loop {
+        let (mut members, mut size) = (Vec::new(), 0);
+        while size < FULL
+            && let Some((part, len)) = waiting.next()
+        {
+            members.push((part, size..size + len));
+            size += len.next_multiple_of(ALIGNMENT);
+        }
+        let is_worthwhile = members.len() > 1 && size >= HUGE_PAGE;
+        let Some(pages) = is_worthwhile.then(|| Pages::recycled(size)).flatten() else {
+            return parts;
+        };
+        let mut users = vec![0; size.div_ceil(HUGE_PAGE)];
+        for page in members.iter().flat_map(|(_, bytes)| pages_of(bytes)) {
+            users[page] += 1;
+        }
+        let users = users.into_iter().map(AtomicUsize::new).collect();
+        let slab = Arc::new(Slab { pages, users });
+        for (part, bytes) in members {
+            let slab = slab.clone();
+            *part = Some(Part { slab, bytes });
+        }
+    }
+}
+
+impl Part {
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.slab.pages.as_ptr().wrapping_add(self.bytes.start)
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        let Slab { pages, users } = &*self.slab;
+        for page in pages_of(&self.bytes) {
+            if users[page].fetch_sub(1, Ordering::AcqRel) == 1 {
+                // SAFETY: the last part in this page is gone, and a slab gets no new parts.
+                unsafe { pages.discard(page * HUGE_PAGE..(page + 1) * HUGE_PAGE) };
+            }
+        }
+    }
+}
