@@ -1,4 +1,4 @@
-//! CRC-32, as in zip. CPUs without wide carry-less multiplies first shorten the data with XORs.
+//! CRC-32, as in zip. CPUs without 512-bit carry-less multiplies first shorten the data with XORs.
 
 /// The CRC-32 of `bytes`.
 pub fn crc32(bytes: &[u8]) -> u32 {
@@ -6,7 +6,7 @@ pub fn crc32(bytes: &[u8]) -> u32 {
     if bytes.len() >= folding::LEAST
         && crate::Kernels::best().name() != "scalar"
         && is_x86_feature_detected!("avx2")
-        && !is_x86_feature_detected!("vpclmulqdq")
+        && !(is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx512f"))
     {
         // SAFETY: the CPU has AVX2.
         return unsafe { folding::crc32(bytes) };
