@@ -147,8 +147,9 @@ pub fn decode(
         let vectors = std::hint::black_box(&mut *states).as_chunks_mut::<8>().0;
         for half in (0..2).rev() {
             let mut symbols = [_mm256_setzero_si256(); 4];
-            for part in (0..4).rev() {
-                let state = &mut vectors[4 * half + part];
+            let (mut shifted, mut refills) = (symbols, 0_u32);
+            for part in 0..4 {
+                let state = &vectors[4 * half + part];
                 let slot = slots_of(slots, state);
                 symbols[part] = _mm256_and_si256(slot, _mm256_set1_epi32(0xff));
                 let x = _mm256_add_epi32(
@@ -159,14 +160,19 @@ pub fn decode(
                     _mm256_and_si256(_mm256_srli_epi32::<8>(slot), in_table),
                 );
                 let low = _mm256_cmpgt_epi32(_mm256_set1_epi32(LOWEST as i32), x);
-                let refills = _mm256_movemask_ps(_mm256_castsi256_ps(low)) as u8;
-                end = end.checked_sub(2 * refills.count_ones() as usize)?;
+                refills |= (_mm256_movemask_ps(_mm256_castsi256_ps(low)) as u32) << (8 * part);
+                shifted[part] = _mm256_blendv_epi8(x, _mm256_slli_epi32::<16>(x), low);
+            }
+            // One step back for all four vectors, so that none waits for the count of another.
+            end = end.checked_sub(2 * refills.count_ones() as usize)?;
+            let window = src.get(end..)?.first_chunk::<64>()?;
+            for part in 0..4 {
+                let at = 2 * (refills & ((1 << (8 * part)) - 1)).count_ones() as usize;
                 let words = _mm256_shuffle_epi8(
-                    _mm256_broadcastsi128_si256(pod_read_unaligned(src.get(end..end + 16)?)),
-                    SPREAD[usize::from(refills)],
+                    _mm256_broadcastsi128_si256(pod_read_unaligned(&window[at..at + 16])),
+                    SPREAD[usize::from((refills >> (8 * part)) as u8)],
                 );
-                let shifted = _mm256_blendv_epi8(x, _mm256_slli_epi32::<16>(x), low);
-                *state = must_cast(_mm256_or_si256(shifted, words));
+                vectors[4 * half + part] = must_cast(_mm256_or_si256(shifted[part], words));
             }
             group.as_chunks_mut().0[half] = narrow(symbols);
         }
