@@ -1,5 +1,6 @@
 """Runs rows, and judges them against their targets. Results are plain data, ready for JSON."""
 
+import ctypes
 import gc
 import statistics
 import time
@@ -31,24 +32,27 @@ def _run_race(race: Race, runs: int) -> Iterator[Result]:
     labels = (
         [f"{race.label}, first", f"{race.label}, repeated"] if race.first_call else [race.label]
     )
-    ours: list[list[float]] = [[] for _ in labels]
-    peers: list[list[float]] = [[] for _ in race.peers]
+    ours: list[list[float]] = []
+    peers: list[list[list[float]]] = [[] for _ in race.peers]
     floor: list[float] = []
-    for _ in range(runs):
-        for peer, times in zip(race.peers, peers, strict=True):
-            times.append(_time(race, peer.call).seconds)
-        if race.floor:
-            if race.first_call:
-                tk.empty_cache()  # A floor that allocates through us must get fresh memory too.
-            floor.append(_time(race, race.floor).seconds)
+
+    def time_turn(call: Call, count: int) -> list[float]:
         if race.first_call:
-            tk.empty_cache()
-        for times in ours:
-            times.append(_time(race, race.ours).seconds)
+            _release_freed_memory()
+        return [_time(race, call).seconds for _ in range(count)]
+
+    for _ in range(runs):
+        for peer, turns in zip(race.peers, peers, strict=True):
+            turns.append(time_turn(peer.call, len(labels)))
+        if race.floor:
+            floor += time_turn(race.floor, 1)
+        ours.append(time_turn(race.ours, len(labels)))
     gc.unfreeze()
 
-    for label, our_times in zip(labels, ours, strict=True):
-        for peer, peer_times in zip(race.peers, peers, strict=True):
+    for index, label in enumerate(labels):
+        our_times = [turn[index] for turn in ours]
+        for peer, turns in zip(race.peers, peers, strict=True):
+            peer_times = [turn[index] for turn in turns]
             yield {
                 "label": label,
                 "ours": _summary(our_times),
@@ -64,6 +68,13 @@ def _run_race(race: Race, runs: int) -> Iterator[Result]:
                     peer, min(our_times), min(peer_times), min(floor, default=0)
                 ),
             }
+
+
+def _release_freed_memory() -> None:
+    """A first call finds no touched pages to reuse, in our cache or in `malloc`'s heap."""
+    tk.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _check_results(race: Race) -> None:

@@ -40,7 +40,7 @@ class Race:
     same: `same(our result, a peer's result)` must be true. It is asked in an untimed first round.
     floor: only moves the same bytes. Coming within 1.15 times its time also meets `must`.
     before: runs ahead of every timed call, to remove files say, and once ahead of the first round.
-    first_call: times `ours` both just after `tk.empty_cache()` and when repeated.
+    first_call: times ours and each peer twice: with fresh memory, and then repeated.
     amount, unit: the work in one call, such as `0.27, "GB"`, to show as a rate.
     """
 
