@@ -62,6 +62,27 @@ impl Pages {
         }
     }
 
+    /// Returns the pages of `bytes` to the system.
+    ///
+    /// # Safety
+    /// Nothing refers to those bytes, they are not used again, and these pages end by
+    /// [`abandon`](Self::abandon).
+    pub(crate) unsafe fn unmap(&self, bytes: Range<usize>) {
+        if let Some(mapping) = &self.mapping {
+            // SAFETY: the caller's promise.
+            cache::count_freed(unsafe { mapping.unmap_part(bytes) });
+        }
+    }
+
+    /// Forgets pages that were unmapped piece by piece, whose addresses others may have by now.
+    pub(crate) fn abandon(&mut self) {
+        std::mem::forget(self.mapping.take());
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.mapping.as_ref().map_or(0, Mapping::len)
+    }
+
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.mapping
             .as_ref()

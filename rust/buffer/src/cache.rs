@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::fork::PerProcess;
 use crate::mapping::Mapping;
+use crate::slab;
 
 const LIMIT: usize = 2 << 30;
 
@@ -32,6 +33,7 @@ impl Cache {
 
 /// Returns every cached buffer to the system.
 pub fn release_cached() {
+    slab::unmap_idle();
     shrink_to(0);
     PEAK_IN_USE.store(IN_USE.load(Relaxed), Relaxed);
 }
@@ -45,8 +47,13 @@ pub(crate) fn count_in_use(len: usize) {
     PEAK_IN_USE.fetch_max(IN_USE.fetch_add(len, Relaxed) + len, Relaxed);
 }
 
+pub(crate) fn count_freed(len: usize) {
+    IN_USE.fetch_sub(len, Relaxed);
+}
+
 /// Evicts enough that `len` more bytes set a new peak only if live buffers alone do.
 pub(crate) fn make_room(len: usize) {
+    slab::unmap_idle();
     shrink_to(
         PEAK_IN_USE
             .load(Relaxed)
@@ -75,7 +82,7 @@ pub(crate) fn take(lengths: RangeInclusive<usize>) -> Option<Mapping> {
 
 /// Takes a mapping that is no longer in use.
 pub(crate) fn give(mapping: Mapping) {
-    IN_USE.fetch_sub(mapping.len(), Relaxed);
+    count_freed(mapping.len());
     if mapping.len() > LIMIT || retire(&mapping).is_err() {
         return;
     }

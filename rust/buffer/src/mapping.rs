@@ -118,6 +118,17 @@ impl Mapping {
         // SAFETY: the range is ours; the caller answers for its contents.
         Ok(unsafe { mm::madvise(self.ptr.wrapping_add(bytes.start).cast(), len, advice) }?)
     }
+
+    /// Unmaps as much of `bytes` as is mapped, and says how much that was. They start at a page.
+    ///
+    /// # Safety
+    /// Nothing refers to those bytes, they are not used again, and `self` is never dropped.
+    pub(crate) unsafe fn unmap_part(&self, bytes: Range<usize>) -> usize {
+        let len = bytes.end.min(self.len).saturating_sub(bytes.start);
+        let ptr = self.ptr.wrapping_add(bytes.start);
+        drop(Self { ptr, len });
+        len
+    }
 }
 
 impl Drop for Mapping {

@@ -37,11 +37,25 @@ fn neighbours_share_pages_and_outlive_each_other() {
     assert_eq!((buffers[2].as_ptr(), cached_bytes()), (address, 0));
     let is_kept = |(_, mark): &(_, u8)| mark % 5 == 3;
     let kept: Vec<_> = buffers.into_iter().zip(1..).filter(is_kept).collect();
-    release_cached();
-    for (buffer, mark) in kept.iter().filter(|(buffer, _)| buffer.len() > 64 * KIB) {
-        reclaim_around(buffer);
-        assert!(buffer.iter().all(|byte| byte == mark), "buffer {mark}");
+    for before_reading in [reclaim_around, |_: &[u8]| release_cached()] {
+        for (buffer, mark) in kept.iter().filter(|(buffer, _)| buffer.len() > 64 * KIB) {
+            before_reading(buffer);
+            assert!(buffer.iter().all(|byte| byte == mark), "buffer {mark}");
+        }
     }
+
+    // These may lie in the holes of the slabs, which must leave them alone when they go.
+    let mut newcomers: Vec<_> = (0..16)
+        .map(|_| BufferMut::for_overwrite(2 * MIB).unwrap())
+        .collect();
+    newcomers.iter_mut().for_each(|buffer| buffer.fill(7));
+    drop(kept);
+    release_cached();
+    assert!(
+        newcomers
+            .iter()
+            .all(|buffer| buffer.iter().all(|&byte| byte == 7))
+    );
 
     let absurd = BufferMut::many_for_overwrite(&[2 * MIB, 2 * MIB, usize::MAX]);
     assert_eq!(absurd.unwrap_err().size, usize::MAX);
