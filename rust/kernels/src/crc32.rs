@@ -1,4 +1,4 @@
-//! CRC-32, as in zip. CPUs without 512-bit carry-less multiplies first shorten the data with XORs.
+//! CRC-32, as in zip. CPUs with slow carry-less multiplies first shorten the data with XORs.
 
 /// The CRC-32 of `bytes`.
 pub fn crc32(bytes: &[u8]) -> u32 {
@@ -6,12 +6,20 @@ pub fn crc32(bytes: &[u8]) -> u32 {
     if bytes.len() >= folding::LEAST
         && crate::Kernels::best().name() != "scalar"
         && is_x86_feature_detected!("avx2")
-        && !(is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx512f"))
+        && multiplies_slowly()
     {
         // SAFETY: the CPU has AVX2.
         return unsafe { folding::crc32(bytes) };
     }
     crc32fast::hash(bytes)
+}
+
+/// Zen 3 has VPCLMULQDQ and still gains by folding. Only AMD's CPUs have SSE4a.
+#[cfg(target_arch = "x86_64")]
+fn multiplies_slowly() -> bool {
+    let is_amd_before_zen4 =
+        is_x86_feature_detected!("sse4a") && !is_x86_feature_detected!("avx512f");
+    is_amd_before_zen4 || !is_x86_feature_detected!("vpclmulqdq")
 }
 
 /// The CRC's polynomial divides x³⁰⁰ + x¹⁵⁵ + x¹¹⁷ + x⁸⁹ + 1, and so its 256th power. A word of 256
