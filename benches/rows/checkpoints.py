@@ -98,8 +98,7 @@ def open_many() -> Iterator[Race | Figure]:
         yield Figure("open 100,000 tensors over 10,000", times[1] / times[0], "x", must=15)
 
 
-@row("load")
-def load() -> Iterator[Race]:
+def warm_load(*, huge_pages: bool) -> Iterator[Race]:
     import safetensors.numpy
     import torch
 
@@ -107,17 +106,29 @@ def load() -> Iterator[Race]:
         torch.save(gpt2_state(), path := folder / "gpt2.pt")
         os.sync()
         weights = gpt2()
+        stock = [
+            Peer("torch.load", lambda: torch.load(path), must=2, goal=5),
+            Peer("safetensors", lambda: safetensors.numpy.load_file(weights), must=1.7, goal=3),
+        ]
+        tuned = [Peer("torch.load, huge pages", lambda: torch.load(path))]
         yield Race(
             "load GPT-2, checksums verified",
             ours=lambda: tk.load(path, framework="torch"),
-            peers=[
-                Peer("torch.load", lambda: torch.load(path), must=2, goal=5),
-                Peer("safetensors", lambda: safetensors.numpy.load_file(weights), must=1.7, goal=3),
-            ],
+            peers=tuned if huge_pages else stock,
             same=same_tensors,
             floor=lambda: read_floor(path),
             first_call=True,
         )
+
+
+@row("load")
+def load() -> Iterator[Race]:
+    yield from warm_load(huge_pages=False)
+
+
+@row("load-thp", env={"THP_MEM_ALLOC_ENABLE": "1"})
+def load_beside_huge_pages() -> Iterator[Race]:
+    yield from warm_load(huge_pages=True)
 
 
 @row("load-cold")
