@@ -43,6 +43,10 @@ class UnsupportedFormatError(CheckpointError):
     __module__ = "tensorkeep"
 
 
+class IncompatibleError(UnsupportedFormatError):
+    """A sound file that other options or another release would read."""
+
+
 class CorruptCheckpointError(CheckpointError):
     """The checkpoint is damaged or incomplete.
 

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import random
 import shutil
+import zlib
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from torch import nn
 import tensorkeep as tk
 import tensorkeep.data
 from tensorkeep.testing import Rot13Example
+from tensorkeep.transforms import FloatPack
 
 GOLDEN = Path(__file__).parent / "golden" / "version-1"
 
@@ -272,6 +274,19 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     saved(tmp_path, {})
     tk.save({}, tmp_path / "step-000000002.pt", metadata={"checkpointer.version": "2"})
     with pytest.raises(tk.UnsupportedFormatError, match="upgrade"):
+        restored(tmp_path, {})
+
+
+def test_a_newer_stream_is_not_taken_for_damage(tmp_path):
+    saved(tmp_path, {})
+    with tk.Checkpointer(tmp_path, transforms=[FloatPack()]) as checkpoints:
+        path = Path(checkpoints.save(2, {"values": np.ones(4096)}).result())
+    data = bytearray(path.read_bytes())
+    start = data.rindex(b"\x89TKS")
+    data[start + 4] = 2
+    data[start + 11 : start + 15] = zlib.crc32(data[start : start + 11]).to_bytes(4, "little")
+    path.write_bytes(data)
+    with pytest.raises(tk.UnsupportedFormatError, match=r"format version 2.*upgrade"):
         restored(tmp_path, {})
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import gc
-import re
 import types
 from collections.abc import Collection
 from typing import Any
@@ -13,27 +12,24 @@ from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.reading import Checkpoint, build_tree
 from tensorkeep._checkpointer.capture import OWN_ENTRY, VERSION, VERSION_KEY
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
+from tensorkeep._errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    IncompatibleError,
+    UnsupportedFormatError,
+)
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-# A sound file that other options or another release would read. Garbage is "unsupported" too.
-_MISUSE = re.compile(r"unknown transform|a key was given|a \.tk file of version")
 
 
 class ForeignFileError(UnsupportedFormatError):
     """It has the name of a step, but is not ours to remove."""
 
 
-class NewerVersionError(UnsupportedFormatError):
-    """Unlike damage, this is no reason to go back to an older step."""
-
-
 def is_damage(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.EIO
-    if isinstance(error, NewerVersionError) or (
-        isinstance(error, UnsupportedFormatError) and _MISUSE.search(error.cause)
-    ):
+    if isinstance(error, IncompatibleError):
         return False
     return isinstance(error, CorruptCheckpointError | UnsupportedFormatError)
 
@@ -45,7 +41,7 @@ def read(path: str | bytes, **options: Any) -> tuple[dict[Any, Any], dict[str, A
         if version is None:
             raise ForeignFileError("no Checkpointer wrote it")
         if version != str(VERSION):
-            raise NewerVersionError(f"it has version {version}; upgrade tensorkeep to resume it")
+            raise IncompatibleError(f"it has version {version}; upgrade tensorkeep to resume it")
         tree = _typed_tree(checkpoint)
         own = tree.pop(OWN_ENTRY)
         if unbuilt := unbuilt_classes(tree, own["types"]["opaque"]):

@@ -14,7 +14,7 @@ from tensorkeep._checkpointer.step_folders import dotted
 from tensorkeep._distributed import live
 from tensorkeep._distributed.ranks import Ranks
 from tensorkeep._distributed.resharding import Region, Resharder
-from tensorkeep._errors import CorruptCheckpointError
+from tensorkeep._errors import CorruptCheckpointError, IncompatibleError
 
 
 class Contents(NamedTuple):
@@ -61,7 +61,7 @@ class _Folder:
     def __init__(self, checkpoint: Checkpoint, ranks: Ranks, options: dict[str, Any]) -> None:
         manifest = step_folders.manifest_of(checkpoint)
         if manifest["layout"] != step_folders.LAYOUT:
-            raise reading.NewerVersionError(
+            raise IncompatibleError(
                 f"it has layout {manifest['layout']}; upgrade tensorkeep to resume it"
             )
         self._tensors = checkpoint.tensors

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkeep._errors import CheckpointError, UnsupportedFormatError
+from tensorkeep._errors import CheckpointError, IncompatibleError
 from tensorkeep._native import Access, Chain
 from tensorkeep._transforms.built_in import Pipeline, ZStandard, checked_key, is_native
 from tensorkeep._transforms.protocol import is_stream_transform
@@ -48,12 +48,12 @@ class Resolver:
         return extension
 
     def pipeline(self, descriptors: list[str]) -> Chain:
-        with _unknown_as_unsupported():
+        with _unknown_as_incompatible():
             return Pipeline(self._extensions(descriptors))._chain()
 
     def stream(self, descriptor: str) -> Chain | Callable[[Any], Any] | None:
         """`None` for zstd, a chain for chunks, or else a function that opens a decoder."""
-        with _unknown_as_unsupported():
+        with _unknown_as_incompatible():
             extension = self._extension(descriptor)
         if is_native(extension):
             return None if isinstance(extension, ZStandard) else extension._chain()
@@ -63,14 +63,14 @@ class Resolver:
 
 
 @contextlib.contextmanager
-def _unknown_as_unsupported() -> Iterator[None]:
+def _unknown_as_incompatible() -> Iterator[None]:
     try:
         yield
     except CheckpointError:
         raise
     except ValueError as error:
         cause = f"it was written through an unknown transform: {error}"
-        raise UnsupportedFormatError(cause) from error
+        raise IncompatibleError(cause) from error
 
 
 class _EncodedStream(io.RawIOBase):

@@ -69,7 +69,7 @@ impl Access {
     pub(crate) fn admit(&self, is_encrypted: bool) -> Result<()> {
         if self.demands_encryption && !is_encrypted {
             let cause = "a key was given, but it is not encrypted";
-            return Err(ErrorKind::Unsupported(cause.into()).into());
+            return Err(ErrorKind::Incompatible(cause.into()).into());
         }
         Ok(())
     }

@@ -13,6 +13,9 @@ pub enum ErrorKind {
     /// Not a checkpoint, or one with a feature that cannot be read.
     #[error("{0}")]
     Unsupported(String),
+    /// A sound file that other options or another release would read.
+    #[error("{0}")]
+    Incompatible(String),
     #[error("{0}")]
     Corrupt(String),
     #[error(
@@ -165,6 +168,7 @@ impl From<transform::Error> for Error {
                 found,
             },
             Cause::Unsupported(message) => ErrorKind::Unsupported(message),
+            Cause::Incompatible(message) => ErrorKind::Incompatible(message),
             Cause::MissingKey | Cause::WrongKey => ErrorKind::Key(error.to_string()),
             Cause::Limit(_) => ErrorKind::Limit(error.to_string()),
             Cause::Invalid(message) => ErrorKind::Invalid(message),

@@ -27,7 +27,7 @@ pub fn stage(descriptor: &str, key: Option<&Key>) -> Result<Box<dyn Stage>> {
         CHECKSUM => Box::new(Checksum),
         ENCRYPT => Box::new(Encrypt(key.ok_or(Error::MissingKey)?.clone())),
         _ => {
-            return Err(Error::Unsupported(format!(
+            return Err(Error::Incompatible(format!(
                 "it was written through the unknown transform {descriptor:?}"
             )));
         }

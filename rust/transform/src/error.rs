@@ -15,9 +15,12 @@ pub enum Error {
         expected: u32,
         found: u32,
     },
-    /// Another format, a newer version or an unknown transform.
+    /// Another format.
     #[error("{0}")]
     Unsupported(String),
+    /// A sound stream that other options or another release would read.
+    #[error("{0}")]
+    Incompatible(String),
     #[error("it is encrypted, and no key was given")]
     MissingKey,
     #[error("the key is wrong: it is not the one that the data was encrypted with")]

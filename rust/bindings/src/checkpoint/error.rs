@@ -8,6 +8,7 @@ use tensorkeep_formats::{Error, ErrorKind, Result};
 use crate::interrupt::detach_interruptibly;
 
 import_exception!(tensorkeep._errors, UnsupportedFormatError);
+import_exception!(tensorkeep._errors, IncompatibleError);
 import_exception!(tensorkeep._errors, CorruptCheckpointError);
 import_exception!(tensorkeep._errors, ChecksumError);
 import_exception!(tensorkeep._errors, DecryptionKeyError);
@@ -20,6 +21,7 @@ pub fn to_python(error: Error) -> PyErr {
     let details = |kind: &ErrorKind| (kind.to_string(), file.clone(), None::<String>, storage);
     match error.into_kind() {
         kind @ ErrorKind::Unsupported(_) => UnsupportedFormatError::new_err(details(&kind)),
+        kind @ ErrorKind::Incompatible(_) => IncompatibleError::new_err(details(&kind)),
         kind @ ErrorKind::Corrupt(_) => CorruptCheckpointError::new_err(details(&kind)),
         kind @ ErrorKind::Checksum { .. } => ChecksumError::new_err(details(&kind)),
         kind @ ErrorKind::Limit(_) => LimitExceededError::new_err(details(&kind)),

@@ -2,7 +2,7 @@ use serde::Deserialize;
 use tensorkeep_transform::Pipeline;
 
 use super::{INDEX, Index, MANIFEST, METADATA, Manifest, PICKLE, VERSION, context, most_parsed};
-use crate::error::{corrupt, over_limit, unsupported};
+use crate::error::{ErrorKind, corrupt, over_limit};
 use crate::open::Found;
 use crate::source::{ChunkCache, Chunked, Span};
 use crate::tensor::Record;
@@ -59,9 +59,9 @@ fn parse_manifest(json: &[u8]) -> Result<Manifest> {
         .version
     {
         VERSION => serde_json::from_slice(json).map_err(malformed),
-        version => Err(unsupported!(
+        version => Err(ErrorKind::Incompatible(format!(
             "it is a .tk file of version {version}, and this release reads version {VERSION}; upgrade tensorkeep"
-        )),
+        )).into()),
     }
 }
 

@@ -66,7 +66,7 @@ impl Decoder {
             [_, _, _, _, VERSION, _, 0, ..] => Ok(STREAM_PREFIX_SIZE),
             [_, _, _, _, VERSION, _, 1, ..] => Ok(Self::MAX_HEADER_SIZE),
             [_, _, _, _, VERSION, ..] => Err(corrupt!("the stream's header has unknown flags")),
-            _ => Err(Error::Unsupported(format!(
+            _ => Err(Error::Incompatible(format!(
                 "the stream has format version {}, and this release reads {VERSION}; upgrade tensorkeep",
                 start[4]
             ))),
@@ -88,7 +88,7 @@ impl Decoder {
                 ([_, ..], ..) => corrupt!("the record belongs to another place or another file"),
                 (_, true, false) => Error::MissingKey,
                 (_, false, true) => {
-                    Error::Unsupported("a key was given, but it is not encrypted".into())
+                    Error::Incompatible("a key was given, but it is not encrypted".into())
                 }
                 _ => Error::Unsupported(format!(
                     "the stream was written through other transforms than {:?}",
