@@ -54,6 +54,30 @@ proptest! {
     }
 
     #[test]
+    fn any_model_decodes(
+        cuts in prop::collection::btree_set(prop_oneof![1..4096_u16, 1..40_u16, (1..512_u16).prop_map(|n| 8 * n)], 1..256),
+        alphabet in Just(Vec::from_iter(0..=255_u8)).prop_shuffle(),
+    ) {
+        let (mut frequencies, mut start) = ([0; 256], 0);
+        let mut pool = Vec::new();
+        for (end, symbol) in cuts.into_iter().chain([4096]).zip(alphabet) {
+            frequencies[usize::from(symbol)] = end - start;
+            pool.resize(end.into(), symbol);
+            start = end;
+        }
+        let model = Model::new(frequencies).unwrap();
+        let scrambled = (0..1_u32 << 16).map(|number| number.pow(2).wrapping_mul(0x9e37_79b9) >> 20);
+        let symbols: Vec<u8> = scrambled.map(|slot| pool[slot as usize]).collect();
+        let mut code = vec![0; 2 * symbols.len()];
+        let len = Kernels::best().entropy_encode(&model, &symbols, &mut code).unwrap();
+        for kernels in Kernels::available() {
+            let mut decoded = vec![0; symbols.len()];
+            prop_assert!(kernels.entropy_decode(&model, &code[..len], &mut decoded).is_some());
+            prop_assert!(decoded == symbols, "{}", kernels.name());
+        }
+    }
+
+    #[test]
     fn an_estimate_misses_no_value(common in symbols(), rare: Vec<(usize, u8)>, len in 59_000..130_000_usize) {
         let mut bytes: Vec<u8> = common.iter().map(|byte| byte % 5 + 9).cycle().take(len).collect();
         for (at, value) in rare {

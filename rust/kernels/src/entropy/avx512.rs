@@ -1,12 +1,10 @@
-//! Four vectors of sixteen states.
+//! An encoder of four vectors of sixteen states.
 
 use std::arch::x86_64::*;
 
 use bytemuck::{must_cast, pod_read_unaligned};
 
-use super::{
-    ALMOST_ONE, Group, LANES, LOWEST, Model, PRECISION, SPILL_SHIFT, Slots, States, TOTAL,
-};
+use super::{ALMOST_ONE, Group, LANES, Model, PRECISION, SPILL_SHIFT, States, TOTAL};
 
 /// Looks 32 symbols up by permutes, which cost a fraction of a gather.
 #[inline]
@@ -67,42 +65,6 @@ pub fn encode(
             }
         }
         end += used;
-    }
-    *states = must_cast(vectors);
-    Some(end)
-}
-
-#[target_feature(enable = "avx512f,avx512bw,popcnt")]
-pub fn decode(
-    slots: &Slots,
-    src: &[u8],
-    mut end: usize,
-    states: &mut States,
-    groups: &mut [Group],
-) -> Option<usize> {
-    let mut vectors: [__m512i; 4] = must_cast(*states);
-    let in_table = _mm512_set1_epi32(TOTAL as i32 - 1);
-    for group in groups.iter_mut().rev() {
-        for part in (0..4).rev() {
-            let state = &mut vectors[part];
-            let index = _mm512_and_si512(*state, in_table);
-            // SAFETY: every index is below `TOTAL`, the length of `slots`.
-            let slot = unsafe { _mm512_i32gather_epi32::<4>(index, slots.as_ptr().cast()) };
-            group[16 * part..][..16]
-                .copy_from_slice(&must_cast::<_, [u8; 16]>(_mm512_cvtepi32_epi8(slot)));
-            let x = _mm512_add_epi32(
-                _mm512_mullo_epi32(
-                    _mm512_srli_epi32::<20>(slot),
-                    _mm512_srli_epi32::<PRECISION>(*state),
-                ),
-                _mm512_and_si512(_mm512_srli_epi32::<8>(slot), in_table),
-            );
-            let refills = _mm512_cmplt_epu32_mask(x, _mm512_set1_epi32(LOWEST as i32));
-            end = end.checked_sub(2 * refills.count_ones() as usize)?;
-            let words = _mm512_cvtepu16_epi32(pod_read_unaligned(src.get(end..end + 32)?));
-            let placed = _mm512_mask_expand_epi32(words, refills, words);
-            *state = _mm512_mask_or_epi32(x, refills, _mm512_slli_epi32::<16>(x), placed);
-        }
     }
     *states = must_cast(vectors);
     Some(end)

@@ -9,6 +9,8 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod model;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
 
 pub use model::{Counts, Model, count, estimate_counts};
 
@@ -71,12 +73,15 @@ impl Kernels {
         let (groups, tail) = symbols.as_chunks_mut::<LANES>();
         let end = decode_group(slots, src, end, &mut states, tail)?;
         let end = match self.name() {
-            // SAFETY: only sets that the CPU supports are handed out, and all of those have POPCNT.
+            // SAFETY: only sets that the CPU supports are handed out, all of those have POPCNT,
+            // and the guard checks the rest.
             #[cfg(target_arch = "x86_64")]
-            "avx512" => unsafe { avx512::decode(slots, src, end, &mut states, groups) },
+            "avx512" if vbmi::is_supported() => unsafe {
+                vbmi::decode(model, src, end, &mut states, groups)
+            },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            "avx2" => unsafe { avx2::decode(slots, src, end, &mut states, groups) },
+            "avx2" | "avx512" => unsafe { avx2::decode(slots, src, end, &mut states, groups) },
             _ => groups.iter_mut().try_rfold(end, |end, group| {
                 decode_group(slots, src, end, &mut states, group)
             }),
