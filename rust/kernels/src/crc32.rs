@@ -14,11 +14,10 @@ pub fn crc32(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)
 }
 
-/// Zen 3 has VPCLMULQDQ and still gains by folding. Only AMD's CPUs have SSE4a.
+/// Zen 3 has VPCLMULQDQ and still gains by folding.
 #[cfg(target_arch = "x86_64")]
 fn multiplies_slowly() -> bool {
-    let is_amd_before_zen4 =
-        is_x86_feature_detected!("sse4a") && !is_x86_feature_detected!("avx512f");
+    let is_amd_before_zen4 = !crate::cpu::is_intel() && !is_x86_feature_detected!("avx512f");
     is_amd_before_zen4 || !is_x86_feature_detected!("vpclmulqdq")
 }
 

@@ -13,6 +13,7 @@
 
 mod batch;
 mod cast;
+mod cpu;
 mod crc32;
 mod dtype;
 pub mod entropy;

@@ -1,7 +1,10 @@
 //! Two ways to write a large output: through the cache, or around it.
 
+use crate::cpu;
+
 /// An output this long would push itself out of the cache before anyone read it.
 const STREAMED_FROM: usize = 32 << 20;
+const INTERLEAVED_FROM: usize = 256 << 10;
 
 /// How a kernel writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,25 +36,35 @@ impl Stores {
         {
             use std::arch::x86_64::{_mm_sfence, _mm_stream_si128};
 
-            for (from, to) in src.iter().zip(dst) {
-                let block = convert(*from);
-                for (to, &piece) in to
-                    .as_chunks_mut::<16>()
-                    .0
-                    .iter_mut()
-                    .zip(block.as_chunks::<16>().0)
-                {
-                    // SAFETY: `to` is 16 writable bytes, aligned as just checked. `dst` stays
-                    // borrowed until the fence, so nothing reads them before it.
-                    unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), bytemuck::must_cast(piece)) };
-                }
-            }
+            for_each_pair(
+                src,
+                dst,
+                #[inline(always)]
+                |from, to| {
+                    let block = convert(*from);
+                    for (to, &piece) in to
+                        .as_chunks_mut::<16>()
+                        .0
+                        .iter_mut()
+                        .zip(block.as_chunks::<16>().0)
+                    {
+                        // SAFETY: `to` is 16 writable bytes, aligned as just checked. `dst` stays
+                        // borrowed until the fence, so nothing reads them before it.
+                        unsafe {
+                            _mm_stream_si128(to.as_mut_ptr().cast(), bytemuck::must_cast(piece))
+                        };
+                    }
+                },
+            );
             // SAFETY: every x86-64 CPU has SSE.
             return unsafe { _mm_sfence() };
         }
-        for (from, to) in src.iter().zip(dst) {
-            *to = convert(*from);
-        }
+        for_each_pair(
+            src,
+            dst,
+            #[inline(always)]
+            |from, to| *to = convert(*from),
+        );
     }
 
     /// Copies between slices of one length.
@@ -65,5 +78,30 @@ impl Stores {
         let (to, dst_rest) = dst[head..].as_chunks_mut();
         self.map(from, to, |line| line);
         dst_rest.copy_from_slice(src_rest);
+    }
+}
+
+/// Intel's cores fetch more lines at once from four places than from one, so there a long input is
+/// walked in four quarters side by side.
+#[inline(always)]
+fn for_each_pair<T, const N: usize>(
+    src: &[T],
+    dst: &mut [[u8; N]],
+    mut visit: impl FnMut(&T, &mut [u8; N]),
+) {
+    let len = src.len().min(dst.len());
+    // Whole cache lines, which streamed stores need.
+    let step = 128_usize.div_ceil(N);
+    let gains = size_of_val(src) >= INTERLEAVED_FROM && cpu::is_intel();
+    let quarter = if gains { len / (4 * step) * step } else { 0 };
+    for offset in (0..quarter).step_by(step) {
+        for start in (0..4).map(|part| part * quarter + offset) {
+            for (from, to) in src[start..][..step].iter().zip(&mut dst[start..][..step]) {
+                visit(from, to);
+            }
+        }
+    }
+    for (from, to) in src[4 * quarter..].iter().zip(&mut dst[4 * quarter..]) {
+        visit(from, to);
     }
 }

@@ -122,6 +122,15 @@ fn sets_agree_on_random_bits() {
 }
 
 #[test]
+fn sets_agree_on_inputs_long_enough_to_be_interleaved() {
+    for narrow in [DType::Float16, DType::BFloat16, DType::Float8E4M3Fn] {
+        for (from, to) in [(DType::Float32, narrow), (narrow, DType::Float32)] {
+            assert_all_sets_agree(from, &random_bytes(7, 300_007 * from.size()), to);
+        }
+    }
+}
+
+#[test]
 fn length_and_alignment_change_nothing() {
     let noise = random_bytes(1, 2100 * 16 + 64);
     for (from, to) in castable().flat_map(|from| castable().map(move |to| (from, to))) {
