@@ -288,6 +288,8 @@ def test_a_newer_stream_is_not_taken_for_damage(tmp_path):
     path.write_bytes(data)
     with pytest.raises(tk.UnsupportedFormatError, match=r"format version 2.*upgrade"):
         restored(tmp_path, {})
+    with pytest.raises(tk.UnsupportedFormatError, match=r"format version 2.*upgrade"):
+        tk.verify(path)
 
 
 def test_wrong_options_are_not_taken_for_damage(tmp_path):

@@ -77,6 +77,8 @@ pub(crate) fn take(lengths: RangeInclusive<usize>) -> Option<Mapping> {
             .min_by_key(|(_, len)| *len)?;
         cache.remove(index)?
     };
+    // Or they would count toward the peak.
+    slab::unmap_idle();
     revive(&mapping).is_ok().then_some(mapping)
 }
 

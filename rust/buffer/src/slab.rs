@@ -2,7 +2,7 @@
 //!
 //! Freeing part of a huge page splits it, which costs more than filling it did. So a page becomes
 //! idle with its last part, and the cache gets the slab with its last part. Idle pages are unmapped
-//! before any fresh ones are mapped, or a few long-lived parts would pile up whole slabs.
+//! before any others are handed out, or a few long-lived parts would pile up whole slabs.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};

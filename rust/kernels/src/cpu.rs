@@ -1,6 +1,6 @@
 //! The CPU's maker, for choices that change speed and never results.
 
-/// Told by SSE4a, which only AMD's CPUs have.
+/// A guess: x86-64 without SSE4a, which AMD's CPUs have.
 pub fn is_intel() -> bool {
     #[cfg(target_arch = "x86_64")]
     return !is_x86_feature_detected!("sse4a");
