@@ -62,7 +62,16 @@ impl Kernels {
     }
 
     /// Fills `symbols`. `None` means that `src` is not the code of that many symbols.
-    pub fn entropy_decode(&self, model: &Model, src: &[u8], symbols: &mut [u8]) -> Option<()> {
+    ///
+    /// `next` is memory that the caller is about to use, which may be fetched meanwhile.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn entropy_decode(
+        &self,
+        model: &Model,
+        src: &[u8],
+        symbols: &mut [u8],
+        next: &[u8],
+    ) -> Option<()> {
         let end = src.len().checked_sub(STATES_SIZE)?;
         let (stored, _) = src[end..].as_chunks();
         let mut states: States = std::array::from_fn(|lane| u32::from_le_bytes(stored[lane]));
@@ -77,7 +86,7 @@ impl Kernels {
             // and the guard checks the rest.
             #[cfg(target_arch = "x86_64")]
             "avx512" if vbmi::is_supported() => unsafe {
-                vbmi::decode(model, src, end, &mut states, groups)
+                vbmi::decode(model, src, end, &mut states, groups, next)
             },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]

@@ -13,6 +13,9 @@ pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx512vbmi") && is_x86_feature_detected!("avx512bitalg")
 }
 
+/// About the bytes that 64 bfloat16 weights take in a stream.
+const CODED_GROUP: usize = 88;
+
 type Table = [__m512i; 4];
 
 /// A symbol's rank is its place among those that occur.
@@ -21,13 +24,15 @@ struct Tables {
     by_bucket: [Table; 3],
     /// By rank: the symbol, then 12 bits of its frequency and 12 of its start.
     by_rank: [Table; 4],
+    /// Half of each table by rank is enough, as it is for most weights.
+    has_few_ranks: bool,
 }
 
 impl Tables {
     fn new(model: &Model) -> Self {
         let (mut by_bucket, mut by_rank) = ([[0_u8; 256]; 3], [[0_u8; 256]; 4]);
         let occurring = (0..256).filter(|&symbol| model.frequencies[symbol] > 0);
-        for (rank, symbol) in occurring.enumerate() {
+        for (rank, symbol) in occurring.clone().enumerate() {
             let start = usize::from(model.starts[symbol]);
             let frequency = usize::from(model.frequencies[symbol]);
             by_bucket[0][start.div_ceil(16)..(start + frequency).div_ceil(16)].fill(rank as u8);
@@ -40,6 +45,7 @@ impl Tables {
             }
         }
         Self {
+            has_few_ranks: occurring.count() <= 128,
             by_bucket: must_cast(by_bucket),
             by_rank: must_cast(by_rank),
         }
@@ -93,20 +99,37 @@ pub fn decode(
     mut end: usize,
     states: &mut States,
     groups: &mut [Group],
+    next: &[u8],
 ) -> Option<usize> {
-    let Tables { by_bucket, by_rank } = &Tables::new(model);
+    let Tables {
+        by_bucket,
+        by_rank,
+        has_few_ranks,
+    } = &Tables::new(model);
     let mut vectors: [__m512i; 4] = must_cast(*states);
     let (in_table, zero) = (_mm512_set1_epi32(TOTAL as i32 - 1), _mm512_setzero_si512());
+    let fetch = |address: *const u8| _mm_prefetch::<_MM_HINT_T1>(address.cast());
     // Packing interleaves the vectors, four lanes at a time. Unpacking undoes that.
     let in_order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    let (mut next, mut beyond) = (next.chunks(64).rev(), src.as_ptr_range().end);
     for group in groups.iter_mut().rev() {
+        // Each step waits for the last, which leaves time to fetch what is needed afterwards:
+        // `next`, and the bytes beyond `src`, where a stream has its next chunk.
+        next.by_ref().take(2).for_each(|line| fetch(line.as_ptr()));
+        for _ in 0..2 {
+            fetch(beyond);
+            beyond = beyond.wrapping_add(CODED_GROUP / 2);
+        }
         let slot = |part: usize| _mm512_and_si512(vectors[part], in_table);
         let slots = [
             _mm512_packus_epi32(slot(0), slot(1)),
             _mm512_packus_epi32(slot(2), slot(3)),
         ];
         let ranks = ranks_of(by_bucket, slots);
-        let byte = |at: usize| look_up(&by_rank[at], ranks);
+        let byte = |at: usize| match has_few_ranks {
+            true => _mm512_permutex2var_epi8(by_rank[at][0], ranks, by_rank[at][1]),
+            false => look_up(&by_rank[at], ranks),
+        };
         let (low, middle, high) = (byte(1), byte(2), byte(3));
         *group = must_cast(_mm512_permutexvar_epi32(in_order, byte(0)));
         let words = |a, b| [_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)];

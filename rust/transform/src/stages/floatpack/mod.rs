@@ -125,7 +125,7 @@ fn unpack(src: &[u8], dst: &mut [u8]) -> Option<usize> {
     with_scratch(elements.len(), |room| {
         let mut planes: [&[u8]; 8] = [&[]; 8];
         for (plane, room) in planes.iter_mut().zip(room.chunks_mut(count)) {
-            *plane = plane::decode(&mut src, room)?;
+            *plane = plane::decode(&mut src, room, elements)?;
         }
         match width {
             1 => elements.copy_from_slice(planes[0]),

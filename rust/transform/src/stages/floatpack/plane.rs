@@ -70,7 +70,8 @@ fn encode_body(plane: &[u8], six_bits: bool, dst: &mut [u8]) -> Option<(u8, usiz
 }
 
 /// Reads a plane of `room.len()` bytes off `src`. It is either still in `src`, or else in `room`.
-pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8]) -> Option<&'b [u8]> {
+/// `next` is memory that the caller is about to use.
+pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8], next: &[u8]) -> Option<&'b [u8]> {
     let &[mode, len @ ..] = src.split_off(..5)?.first_chunk::<5>()?;
     let mut body = src.split_off(..u32::from_le_bytes(len) as usize)?;
     match (mode, body) {
@@ -81,7 +82,7 @@ pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8]) -> Option<&'b 
         }
         (RANS, _) => {
             let model = read_model(&mut body)?;
-            Kernels::best().entropy_decode(&model, body, room)?;
+            Kernels::best().entropy_decode(&model, body, room, next)?;
         }
         (ZSTD, _) if zstandard::decompress(body, room)? == room.len() => {}
         _ => return None,
