@@ -4,7 +4,7 @@ A row is a generator that sets up its data and yields `Race`s and `Figure`s. Eac
 the generator resumes, so `with` blocks clean up as usual:
 
     @row("clone")
-    @row("clone-thp", env={"THP_MEM_ALLOC_ENABLE": "1"})
+    @row("clone-thp", env=HUGE_PAGES)
     def clone() -> Iterator[Race]:
         ours, theirs = ...
         yield Race(
@@ -18,10 +18,11 @@ the generator resumes, so `with` blocks clean up as usual:
         yield Figure("clone, peak memory", peak_memory("...") / MIB, "MiB", must=300)
 """
 
-from .fixtures import MIB, gpt2, peak_memory, run_python, scratch_directory, smollm2
+from .fixtures import HUGE_PAGES, MIB, gpt2, peak_memory, run_python, scratch_directory, smollm2
 from .rows import Figure, Peer, Race, Timed, row
 
 __all__ = [
+    "HUGE_PAGES",
     "MIB",
     "Figure",
     "Peer",

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 MIB = 1 << 20
+# The environment in which torch allocates huge pages.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def gpt2() -> Path:

@@ -11,7 +11,18 @@ from typing import Any
 import numpy as np
 
 import tensorkeep as tk
-from harness import MIB, Figure, Peer, Race, Timed, gpt2, peak_memory, row, scratch_directory
+from harness import (
+    HUGE_PAGES,
+    MIB,
+    Figure,
+    Peer,
+    Race,
+    Timed,
+    gpt2,
+    peak_memory,
+    row,
+    scratch_directory,
+)
 
 BLOCK = 8 * MIB
 PAGE = 4096
@@ -126,7 +137,7 @@ def load() -> Iterator[Race]:
     yield from warm_load(huge_pages=False)
 
 
-@row("load-thp", env={"THP_MEM_ALLOC_ENABLE": "1"})
+@row("load-thp", env=HUGE_PAGES)
 def load_beside_huge_pages() -> Iterator[Race]:
     yield from warm_load(huge_pages=True)
 

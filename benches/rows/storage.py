@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 import tensorkeep as tk
-from harness import MIB, Peer, Race, Timed, row
+from harness import HUGE_PAGES, MIB, Peer, Race, Timed, row
 
 COUNT = 256 * MIB // 4
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def weights(count: int = COUNT) -> torch.Tensor:

@@ -114,9 +114,9 @@ impl Mapping {
     /// # Safety
     /// As for [`advise`](Self::advise).
     pub(crate) unsafe fn advise_part(&self, bytes: Range<usize>, advice: Advice) -> io::Result<()> {
-        let len = bytes.end.min(self.len).saturating_sub(bytes.start);
+        let (ptr, len) = self.part(bytes);
         // SAFETY: the range is ours; the caller answers for its contents.
-        Ok(unsafe { mm::madvise(self.ptr.wrapping_add(bytes.start).cast(), len, advice) }?)
+        Ok(unsafe { mm::madvise(ptr.cast(), len, advice) }?)
     }
 
     /// Unmaps as much of `bytes` as is mapped, and says how much that was. They start at a page.
@@ -124,10 +124,15 @@ impl Mapping {
     /// # Safety
     /// Nothing refers to those bytes, they are not used again, and `self` is never dropped.
     pub(crate) unsafe fn unmap_part(&self, bytes: Range<usize>) -> usize {
-        let len = bytes.end.min(self.len).saturating_sub(bytes.start);
-        let ptr = self.ptr.wrapping_add(bytes.start);
+        let (ptr, len) = self.part(bytes);
         drop(Self { ptr, len });
         len
+    }
+
+    /// The start and the length of as much of `bytes` as is mapped.
+    fn part(&self, bytes: Range<usize>) -> (*mut u8, usize) {
+        let len = bytes.end.min(self.len).saturating_sub(bytes.start);
+        (self.ptr.wrapping_add(bytes.start), len)
     }
 }
 

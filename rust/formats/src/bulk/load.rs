@@ -11,7 +11,7 @@ use crate::schedule::run;
 use crate::tensor::Pass;
 use crate::{Result, Storage, Tensor, Verify};
 
-/// Two threads that fault the same huge page in both clear it. Long tasks make that rare.
+/// If two threads fault the same huge page in, both clear it. Long tasks make that rare.
 const TASK_SIZES: RangeInclusive<usize> = 2 << 20..=8 << 20;
 /// A read takes about as long as copying this many bytes, however short it is.
 const COST_OF_A_READ: usize = 16 << 10;
