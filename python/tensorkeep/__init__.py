@@ -28,6 +28,7 @@ from tensorkeep._errors import (
     MismatchError,
     UnsavableValueError,
     UnsupportedFormatError,
+    UntrustedWarning,
 )
 from tensorkeep._native import (
     TypedStorage,
@@ -159,6 +160,7 @@ __all__ = [
     "TypedStorage",
     "UnsavableValueError",
     "UnsupportedFormatError",
+    "UntrustedWarning",
     "UntypedStorage",
     "__version__",
     "as_storage",

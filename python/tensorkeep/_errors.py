@@ -1,6 +1,9 @@
-"""The exceptions of the checkpoint API."""
+"""The exceptions and warnings of the checkpoint API."""
 
 from __future__ import annotations
+
+import sys
+import warnings
 
 _LONGEST_TEXT = 1000
 
@@ -14,7 +17,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-class CheckpointError(Exception):
+class CheckpointError(RuntimeError):
     """A checkpoint cannot be read or written. `file` and `tensor` say where, when that is known."""
 
     __module__ = "tensorkeep"
@@ -85,6 +88,20 @@ class MismatchError(CheckpointError, ValueError):
     """The checkpoint's names or shapes do not fit the destination. Nothing was written."""
 
     __module__ = "tensorkeep"
+
+
+class UntrustedWarning(UserWarning):
+    """Objects were left unbuilt, or will be at a resume, because their code is not trusted."""
+
+    __module__ = "tensorkeep"
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the line that called into tensorkeep, however deep in it this is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorkeep":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def first_few(items: list[str], separator: str) -> str:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
-from tensorkeep import _native
 from tensorkeep._checkpoint import flat, names
 from tensorkeep._checkpoint.files import Source
+from tensorkeep._checkpoint.filling import copy_into
 from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.loader import Loader, naming_errors
 from tensorkeep._checkpoint.placing import request_for
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.trees import is_stateful, load_state, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
 from tensorkeep._errors import MismatchError, first_few
-from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
-from tensorkeep.metrics._library import is_wanted, report_transfer
 
 
 class LoadResult(NamedTuple):
@@ -193,53 +189,6 @@ def _fault(value: Any, target: Any) -> str | None:
     if loses_part or (own.dtype != view.dtype and not flat.has_casts(own.dtype, view.dtype)):
         return f"cannot be cast from {view.dtype.name} to {own.dtype.name}"
     return None
-
-
-def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
-    """The same copy with dimensions ordered so that the destination is one run, if it can be."""
-    if is_storage(target):
-        return view, getattr(target, "dtype", "uint8"), target
-    if is_torch(target):
-        if target.device.type != "cpu" or target.is_conj() or target.is_neg():
-            return None
-        order = sorted(range(target.ndim), key=target.stride, reverse=True)
-        ordered = target.detach().permute(order)
-        usable = ordered.is_contiguous()
-    else:
-        order = sorted(range(target.ndim), key=target.strides.__getitem__, reverse=True)
-        ordered = target.transpose(order)
-        usable = ordered.flags.c_contiguous and target.dtype.isnative
-    return (view.arrange(list(order)), target.dtype, ordered) if usable else None
-
-
-def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
-    direct, on_cuda = [], []
-    for value, target in pairs:
-        view: Any = flat.dense_view(value)
-        if streamed := request_for(view, target):
-            on_cuda.append(streamed)
-        elif request := _as_contiguous(view, target):
-            direct.append(request)
-        elif is_torch(target):
-            target.detach().copy_(
-                loader.as_framework("torch").load([view.arrange(list(range(target.ndim)))])[0]
-            )
-        else:
-            target[...] = loader.as_framework("numpy").load(
-                [view.arrange(list(range(target.ndim)))]
-            )[0]
-    if tensors := [target for _, target in pairs if is_torch(target) and not target.is_inference()]:
-        import torch
-
-        # Autograd must learn that the values it saved are gone.
-        torch.autograd.graph.increment_version(tensors)
-    start = time.monotonic()
-    with naming_errors([loader]):
-        _native.read_views_into(direct, loader.verify)
-        _native.read_views_onto(on_cuda, loader.verify)
-    direct += on_cuda
-    if direct and is_wanted():
-        report_transfer("load", sum(view.nbytes() for view, _, _ in direct), start)
 
 
 def _load_indirect(pairs: list[tuple[Any, _Indirect]]) -> None:

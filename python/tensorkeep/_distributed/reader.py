@@ -16,7 +16,7 @@ from torch.futures import Future
 
 from tensorkeep._checkpoint.builder import index_trusted
 from tensorkeep._checkpoint.files import Path
-from tensorkeep._checkpoint.load_into import copy_into
+from tensorkeep._checkpoint.filling import copy_into
 from tensorkeep._checkpoint.loader import Loader
 from tensorkeep._checkpoint.reading import access_for, build_tree
 from tensorkeep._checkpoint.saving import Saver
