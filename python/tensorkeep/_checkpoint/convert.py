@@ -6,8 +6,10 @@ import fnmatch
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tensorkeep._checkpoint import flat
+from tensorkeep._checkpoint import contents, flat, names, sharded_tensors
 from tensorkeep._checkpoint.files import Source, Target
+from tensorkeep._checkpoint.loader import float_dtype
+from tensorkeep._checkpoint.parts import TensorParts
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.saving import Saver
 from tensorkeep._errors import MismatchError
@@ -44,6 +46,8 @@ def convert(
         if save_options.get("metadata") is None:
             save_options["metadata"] = checkpoint.metadata
         tree = checkpoint.tree
+        if dtype is not None:
+            _record_cast(checkpoint, dtype)
         # A TorchScript module cannot be rebuilt without its code.
         if select is not None or drop_non_tensors or checkpoint.format == "torchscript":
             tree = _selected_tensors(checkpoint, select)
@@ -60,14 +64,28 @@ def convert(
         ).save(tree)
 
 
+def _record_cast(checkpoint: Checkpoint, dtype: Any) -> None:
+    """Gives each `ShardedTensor` the dtype that its shards are about to get."""
+    if not any(name.startswith(sharded_tensors.MODULE) for name in checkpoint.classes):
+        return
+    cast = float_dtype(dtype)
+    composites = names.walk(checkpoint.tree, flat.is_composite, contents.everything_in)
+    for _, node in composites:
+        if isinstance(node, TensorParts) and node.args and (wrapper := node._wrapper):
+            sharded_tensors.follow_shards(
+                node.args[0], wrapper, lambda shard: shard._view.dtype_after(cast)
+            )
+
+
 def _selected_tensors(checkpoint: Checkpoint, select: Selection | None) -> dict[str, Any]:
+    def inside(node: Any, first_visit: bool) -> names.Children | None:
+        return None if flat.is_composite(node) else contents.everything_in(node, first_visit)
+
+    def is_tensor(node: Any) -> bool:
+        return flat.is_composite(node) or flat.dense_view(node) is not None
+
     with checkpoint._blaming():
-        values = flat.leaves(checkpoint.tree)
-    tensors = {
-        name: value
-        for name, value in values.items()
-        if flat.is_composite(value) or flat.dense_view(value) is not None
-    }
+        tensors = names.unique(names.walk(checkpoint.tree, is_tensor, inside))
     if select is None:
         return tensors
     if callable(select):
@@ -76,6 +94,9 @@ def _selected_tensors(checkpoint: Checkpoint, select: Selection | None) -> dict[
     for pattern in [select] if isinstance(select, str) else select:
         matches = {*fnmatch.filter(tensors, pattern), *fnmatch.filter(tensors, pattern + ".*")}
         matches |= {name for name in tensors if f"{name}.".startswith(pattern + ".")}
+        if not matches and pattern in checkpoint.tensors:
+            # A part of a composite tensor, such as a shard, can be had by its exact name.
+            tensors[pattern], matches = checkpoint.tensors[pattern], {pattern}
         if not matches:
             cause = f"no tensor matches {pattern!r}; the names start with {list(tensors)[:3]}"
             raise MismatchError(cause, checkpoint._name)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container
 from typing import Any
 
-from tensorkeep._checkpoint import names
+from tensorkeep._checkpoint import contents, names
 from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.opaque import Opaque, attributes_in
+from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.parts import TensorParts
-from tensorkeep._checkpoint.views import is_torch, view_of, wraps_tensors
+from tensorkeep._checkpoint.views import is_array, is_torch, view_of, wraps_tensors
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import TensorView, dtype
 
@@ -17,24 +18,36 @@ from tensorkeep._native import TensorView, dtype
 def _holds_values(node: Any) -> bool:
     """Composite tensors stay whole, and an object with nothing inside is a value in itself."""
     if isinstance(node, Opaque):
-        filled = node.state or node.args or node.list_items or node.dict_items
+        # An array has no truth value.
+        has_state = isinstance(node.state, LazyTensor) or is_array(node.state) or node.state
+        filled = has_state or node.args or node.kwargs or node.list_items or node.dict_items
         return bool(filled) and not isinstance(node, TensorParts)
     return names.children(node) is not None
 
 
 def _inside(node: Any, first_visit: bool) -> names.Children | None:
     if _holds_values(node):
-        return names.children(node, first_visit)
+        inside = names.children(node, first_visit) or ()
+        return itertools.chain(inside, lazy_tensors_among(contents.unnamed_in(node)))
     if isinstance(node, LazyTensor):
-        attributes = attributes_in(node._wrapper.state) if node._wrapper else None
-    else:
-        attributes = vars(node) if is_torch(node) and not wraps_tensors(node) else None
-    tensors = [
-        pair
-        for pair in (attributes or {}).items()
-        if isinstance(pair[1], LazyTensor) or is_torch(pair[1])
-    ]
-    return tensors or None
+        attributes = contents.values_in(node)
+        return None if attributes is None else lazy_tensors_among(attributes, node)
+    if not is_torch(node) or wraps_tensors(node):
+        return None
+    owned = vars(node).items()
+    return [pair for pair in owned if isinstance(pair[1], LazyTensor) or is_torch(pair[1])] or None
+
+
+def lazy_tensors_among(values: names.Children, owner: Any = None) -> names.Children:
+    """What is inside each of those tensors is left to the caller's walk."""
+
+    def inside(node: Any, first_visit: bool) -> names.Children | None:
+        return None if type(node) is LazyTensor else contents.everything_in(node, first_visit)
+
+    if not values:
+        return ()
+    found = names.walk(dict(values), lambda node: type(node) is LazyTensor, inside)
+    return [pair for pair in found if pair[1] is not owner]
 
 
 def leaves(tree: Any, whole: Container[str] = ()) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex
 
 from tensorkeep import _native
-from tensorkeep._checkpoint import slicing
+from tensorkeep._checkpoint import edits, slicing
 from tensorkeep._checkpoint.loader import Loader, naming_errors
 from tensorkeep._checkpoint.parts import TensorParts
 from tensorkeep._checkpoint.wrappers import Wrapper
@@ -19,7 +20,7 @@ class LazyTensor:
     """A tensor that is read when its values are asked for, anew each time. It keeps its file open.
 
     With `framework="torch"` its metadata has torch's types, and any other attribute loads the
-    tensor and forwards.
+    tensor and forwards. An edit in place would change only that copy, so it warns.
     """
 
     __module__ = "tensorkeep"
@@ -37,6 +38,9 @@ class LazyTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        caller = sys._getframe().f_back
+        if caller and caller.f_code.co_name == "_load_from_state_dict":
+            _assigning().prepare(caller)
         if self._loader.framework != "torch":
             return self._view.shape
         import torch
@@ -164,9 +168,17 @@ class LazyTensor:
                 return type(value)(map(loaded, value))
             return value.to_torch() if isinstance(value, LazyTensor | TensorParts) else value
 
+        edited = edits.edited_by(function, args, kwargs or {})
+        if any(isinstance(target, LazyTensor | TensorParts) for target in edited):
+            edits.warn_of_edit(f"{getattr(function, '__name__', function)}()")
         return function(*loaded(args), **{name: loaded(v) for name, v in (kwargs or {}).items()})
 
+    # `Parameter` sets this on a value of a type that it does not know.
+    _is_param = property(None, lambda self, _: _assigning().pass_for_parameter(self))
+
     def __getattr__(self, name: str) -> Any:
+        if name == "detach" and _assigning().is_making_parameter(sys._getframe(1)):
+            return lambda: _assigning().Detached(self)
         if name.startswith("_") or self._loader.framework != "torch":
             raise AttributeError(f"a LazyTensor has no attribute {name!r}; load() it first")
         import torch
@@ -178,7 +190,7 @@ class LazyTensor:
             )
         if self._wrapper is None and not hasattr(torch.Tensor, name):
             raise AttributeError(f"neither a LazyTensor nor a tensor has the attribute {name!r}")
-        return getattr(self.load(), name)
+        return edits.watched(name, getattr(self.load(), name))
 
     def __copy__(self) -> LazyTensor:
         return self
@@ -203,6 +215,20 @@ _ANSWERED_WITHOUT_DATA = frozenset(
 )
 
 
+def _assigning() -> Any:
+    from tensorkeep._checkpoint import assigning
+
+    return assigning
+
+
+def _forward_in_place(name: str) -> None:
+    def method(self: LazyTensor, other: Any) -> Any:
+        edits.warn_of_edit("an augmented assignment such as += makes a new tensor, and")
+        return getattr(self, f"__{name}__")(other)
+
+    setattr(LazyTensor, f"__i{name}__", method)
+
+
 def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
     def method(*operands: Any) -> Any:
         loaded = [item.load() if isinstance(item, LazyTensor) else item for item in operands]
@@ -214,6 +240,7 @@ def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
     _forward(_name, getattr(operator, _name))
     _forward(f"r{_name}", getattr(operator, _name), reflected=True)
+    _forward_in_place(_name)
 for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     _forward(_name, getattr(operator, _name))
 for _convert in (bool, int, float):

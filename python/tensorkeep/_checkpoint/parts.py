@@ -19,6 +19,12 @@ class Description(NamedTuple):
     parts: dict[str, Any]
 
 
+def named_state(state: Any) -> dict[Any, Any]:
+    """A tensor's attributes. A state of any other form is one value, named "state"."""
+    attributes = {} if state is None else attributes_in(state)
+    return {"state": state} if attributes is None else attributes
+
+
 def _name_of(value: Any) -> str:
     """The name of a layout or a quantization scheme, whether torch built it or not."""
     if isinstance(value, Opaque):
@@ -94,7 +100,7 @@ class TensorParts(Opaque):
 
     @property
     def _wrapper(self) -> Wrapper | None:
-        is_wrapped = self.qualname in wrappers.NAMES
+        is_wrapped = self._maker in wrappers.NAMES
         return Wrapper(self._callable, self.args[1:]) if is_wrapped and self.args else None
 
     def _describe(self) -> Description:
@@ -105,8 +111,10 @@ class TensorParts(Opaque):
             )
         if wrapper := self._wrapper:
             inner: Description = args[0]._describe()
-            return inner._replace(parts=(attributes_in(wrapper.state) or {}) | inner.parts)
-        return COMPOSITES[self.qualname](*args)
+            state = named_state(wrapper.state).items()
+            own = {f"state.{key}" if key in inner.parts else key: value for key, value in state}
+            return inner._replace(parts=own | inner.parts)
+        return COMPOSITES[self._maker](*args)
 
     def _check(self) -> None:
         """Fails now, rather than at first use, if the arguments are malformed."""
@@ -143,7 +151,7 @@ class TensorParts(Opaque):
         from tensorkeep._checkpoint.trees import to_torch_throughout
 
         if not self._buildable:
-            raise TypeError("the tensor's class is needed to build it; pass it in trusted=")
+            raise TypeError(f"{self.qualname} is needed to build the tensor; pass it in trusted=")
         args, wrapper = self.args or (), self._wrapper
         if view := self._view:
             return to_torch_throughout(view)

@@ -6,11 +6,11 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _native
-from tensorkeep._checkpoint import wrappers
+from tensorkeep._checkpoint import sharded_tensors, wrappers
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.opaque import Opaque, Size
 from tensorkeep._checkpoint.parts import COMPOSITES, TensorParts
-from tensorkeep._checkpoint.views import is_array, remember_origin, view_of
+from tensorkeep._checkpoint.views import is_array, remember_origin
 from tensorkeep._checkpoint.wrappers import Wrapper
 from tensorkeep._dtypes import torch_dtype
 
@@ -52,15 +52,13 @@ class TorchTypes:
 
     def create(self, record: Opaque) -> Any:
         """The value of a call, or the record itself."""
-        name, args = record.qualname, record.args or ()
+        name, args = record._maker, record.args or ()
         if name in wrappers.NAMES:
             return self._wrap(record, args[0], Wrapper(record._callable, args[1:]))
         if name in COMPOSITES:
             return self._composite(record)
         if name in _OLD_PARAMETER and args:
             return self._wrap(record, args[0], Wrapper.parameter(len(args) < 2 or args[1] is True))
-        if name.startswith(("torch._utils._rebuild_device_tensor", "torch._utils._rebuild_xla")):
-            return self._from_other_device(args[0])
         try:
             return self._plain_value(name, args) if len(args) in (1, 2) else record
         except (TypeError, ValueError, RuntimeError):
@@ -104,8 +102,10 @@ class TorchTypes:
         if isinstance(inner, TensorParts) and inner._view is not None:
             return inner
         if isinstance(inner, Opaque):
-            if record is None or record.qualname not in wrappers.NAMES:
+            if record is None or record._maker not in wrappers.NAMES:
                 raise TypeError("a parameter holds no tensor")
+            if isinstance(inner, TensorParts):
+                sharded_tensors.follow_shards(inner, wrapper, self._dtype_of)
             return self._composite(record) if isinstance(inner, TensorParts) else record
         if not is_array(inner):
             raise TypeError(f"a parameter or tensor subclass holds a {type(inner).__name__}")
@@ -114,14 +114,11 @@ class TorchTypes:
         remember_origin(inner, wrapper)
         return inner
 
+    def _dtype_of(self, tensor: Any) -> Any:
+        return tensor.dtype if self._with_torch else _native._as_dtype(tensor.dtype)
+
     def _composite(self, record: Opaque) -> Any:
         parts = TensorParts._call(record._callable, record.args)
         parts._check()
         is_lazy = any(isinstance(part, LazyTensor) for part in parts.parts.values())
         return parts.to_torch() if self._with_torch and not is_lazy and parts._buildable else parts
-
-    def _from_other_device(self, data: Any) -> Any:
-        """XLA and its like save a CPU tensor or a NumPy array, and the device to move it to."""
-        if type(data).__name__ != "ndarray" or self._loader.framework == "numpy":
-            return data
-        return self._loader.load([view_of(data)])[0]

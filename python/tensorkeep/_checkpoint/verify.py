@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tensorkeep._checkpoint.files import Source
+from tensorkeep._checkpoint import folders
+from tensorkeep._checkpoint.files import Source, name_of
+from tensorkeep._checkpoint.folders import Member
 from tensorkeep._checkpoint.reading import Checkpoint
-from tensorkeep._errors import ChecksumError, CorruptCheckpointError
+from tensorkeep._errors import (
+    CheckpointError,
+    ChecksumError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+    first_few,
+    printable,
+    warn,
+)
 from tensorkeep._native import Progress
 from tensorkeep.metrics._library import report_if_checksum
 
@@ -37,6 +48,23 @@ class VerifyReport(NamedTuple):
         )
 
 
+class FolderReport(VerifyReport):
+    """The totals of a folder, with each file's report, and the cause for each that was skipped."""
+
+    checked: dict[str, VerifyReport]
+    skipped: dict[str, str]
+
+    @property
+    def has_checksums(self) -> bool:
+        return all(report.has_checksums for report in self.checked.values())
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {report}" for name, report in self.checked.items()]
+        lines += [f"{name}: not checked: {cause}" for name, cause in self.skipped.items()]
+        summary = f"{len(self.checked)} of {len(lines)} files checked"
+        return "\n  ".join([summary, *map(printable, lines)])
+
+
 def verify(
     source: Source,
     *,
@@ -48,9 +76,69 @@ def verify(
     """Reads all of a checkpoint in bounded memory, and checks its structure and its checksums.
 
     Raises `CorruptCheckpointError`, whose `damaged` maps each damaged tensor's name to the cause.
+    Of a folder, every checkpoint in it and below it is checked, and the report gives their totals.
     """
-    with Checkpoint(source, key=key, registry=registry, trusted=trusted) as checkpoint:
-        return verify_opened(checkpoint, _progress)
+
+    def check(part: Source) -> VerifyReport:
+        with Checkpoint(part, key=key, registry=registry, trusted=trusted) as checkpoint:
+            return verify_opened(checkpoint, _progress)
+
+    members = folders.members_of(source)
+    if all(member.standing == "main" for member in members):
+        return check(source)
+    return _verify_folder(source, members, check)
+
+
+def _verify_folder(
+    source: Source, members: list[Member], check: Callable[[Source], VerifyReport]
+) -> FolderReport:
+    checked, skipped, damaged = {}, {}, {}
+    if members[0].standing != "main":
+        # The folder itself may be damaged, as when its shards have lost their index.
+        with contextlib.suppress(UnsupportedFormatError):
+            check(source)
+    for name, path, standing in members:
+        if standing == "foreign":
+            skipped[name] = "it is not a checkpoint"
+            continue
+        try:
+            checked[name or "."] = check(source if standing == "main" else path)
+        except CorruptCheckpointError as error:
+            damaged[name] = error
+        except (CheckpointError, OSError) as error:
+            if standing == "main":
+                raise
+            cause = error.cause if isinstance(error, CheckpointError) else str(error)
+            if standing == "ruined" and type(error) is UnsupportedFormatError:
+                damaged[name] = CorruptCheckpointError(cause, path)
+            else:
+                skipped[name] = cause
+                warn(printable(f"verify did not check {path}: {cause}"))
+    if damaged:
+        raise _joined(damaged, members[0].name if members[0].standing == "main" else None)
+    if not checked:
+        causes = first_few([f"{name}: {cause}" for name, cause in skipped.items()], "; ")
+        cause = f"the folder holds no checkpoint that can be opened ({causes})"
+        raise UnsupportedFormatError(cause, name_of(source))
+    formats, *counts = zip(*checked.values(), strict=True)
+    report = FolderReport(formats[0], *map(sum, counts))
+    report.checked, report.skipped = checked, skipped
+    return report
+
+
+def _joined(errors: dict[str, CorruptCheckpointError], main: str | None) -> CorruptCheckpointError:
+    """The first error, with all the damage. Outside the main file, a name starts with its file."""
+    damaged: dict[str, str] = {}
+    for file, error in errors.items():
+        prefix = "" if file == main else f"{file}: "
+        tensors = {prefix + name: cause for name, cause in error.damaged.items()}
+        damaged |= tensors if tensors or file == main else {file: error.cause}
+    first, *others = errors
+    error = errors[first]
+    error.damaged = damaged
+    if others:
+        error.cause += f"; also damaged: {first_few(others, ', ')}"
+    return error
 
 
 def verify_opened(checkpoint: Checkpoint, progress: Progress | None = None) -> VerifyReport:

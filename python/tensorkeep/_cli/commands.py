@@ -9,7 +9,10 @@ from typing import Any
 import click
 
 import tensorkeep as tk
+from tensorkeep._checkpoint.diff import FolderDiff, compare
+from tensorkeep._checkpoint.folders import left_out_of
 from tensorkeep._checkpoint.saving import FORMATS
+from tensorkeep._checkpoint.verify import FolderReport
 from tensorkeep._cli.display import echo_json, finite, progress_bar, size
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.outline import outline
@@ -98,6 +101,10 @@ def _needs_key(source: str) -> bool:
     return False
 
 
+def _if_any(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
 @tensorkeep.command()
 @click.argument("source")
 @json_option
@@ -107,6 +114,7 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
     with tk.open(source, key=key) as checkpoint:
         tensors, transforms = checkpoint.tensors, checkpoint._parts[0].transforms
         total = sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data)
+        left_out = [member.name for member in left_out_of(source)]
         if as_json:
             described = {
                 name: {"dtype": tensor.dtype.name, "shape": tensor.shape, "nbytes": tensor.nbytes}
@@ -114,7 +122,7 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
             }
             facts = {"format": checkpoint.format, "metadata": checkpoint.metadata, "nbytes": total}
             names = {"transforms": transforms, "classes": checkpoint.classes}
-            echo_json({**facts, **names, "tensors": described})
+            echo_json({**facts, **names, "tensors": described} | _if_any(left_out=left_out))
             return
         click.echo(
             f"{printable(source)}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}"
@@ -125,6 +133,7 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
             ("metadata", metadata),
             ("transforms", transforms),
             ("classes and functions", checkpoint.classes),
+            ("files left out", left_out),
         ):
             if lines:
                 click.echo("\n  ".join([f"{title}:", *map(printable, lines)]))
@@ -135,7 +144,7 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
 @json_option
 @key_options
 def verify(source: str, key: bytes | None, as_json: bool) -> None:
-    """Check the structure and the checksums of SOURCE."""
+    """Check the structure and the checksums of SOURCE, or of every checkpoint in that folder."""
     try:
         with progress_bar("verifying") as progress:
             report = tk.verify(source, key=key, _progress=progress)
@@ -145,7 +154,10 @@ def verify(source: str, key: bytes | None, as_json: bool) -> None:
                 click.echo(printable(f"damaged: {name}: {cause}"))
         raise
     if as_json:
-        echo_json({"ok": True, **report._asdict(), "has_checksums": report.has_checksums})
+        facts = {"ok": True, **report._asdict(), "has_checksums": report.has_checksums}
+        if isinstance(report, FolderReport):
+            facts |= {"checked": list(report.checked), "left_out": list(report.skipped)}
+        echo_json(facts)
     else:
         click.echo(f"{printable(source)}: {report}")
 
@@ -160,13 +172,14 @@ def diff(a: str, b: str, plain: str | None, key: bytes | None, as_json: bool) ->
     """Compare A with B. The status is 1 if they differ."""
     with progress_bar("comparing") as progress:
         keys = None if plain == "a" else key, None if plain == "b" else key
-        found = tk.diff(a, b, key=keys, _progress=progress)
+        found = compare(a, b, keys, progress, {})
     if as_json:
         changed = {
             name: change._asdict() | {"max_abs_difference": finite(change.max_abs_difference)}
             for name, change in found.changed.items()
         }
-        echo_json({"identical": found.identical, **found._asdict(), "changed": changed})
+        facts = {"identical": found.identical, **found._asdict(), "changed": changed}
+        echo_json(facts | ({"left_out": found.left_out} if isinstance(found, FolderDiff) else {}))
     else:
         click.echo(str(found))
     return 1 if found else 0

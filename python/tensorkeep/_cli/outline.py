@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkeep._checkpoint import names
+from tensorkeep._checkpoint import contents, flat, names
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.parts import TensorParts
@@ -49,14 +49,17 @@ def outline(tree: Any) -> Iterator[str]:
 
 
 def _branches(node: Any, indent: str, seen: dict[int, Any]) -> Iterator[str]:
-    inside = None if _is_plain_sequence(node) else names.children(node)
+    inside = None if _is_plain_sequence(node) else contents.values_in(node)
+    if isinstance(node, set | frozenset) and contents.lazy_tensors(node):
+        inside = contents.everything_in(node)
     if inside is None:
         return
     if id(node) in seen or len(indent) > 3 * _DEEPEST:
         yield f"{indent}└─ ({'as above' if id(node) in seen else 'deeper levels are left out'})"
         return
     seen[id(node)] = node
-    entries, plain_count = list(inside), itertools.count(1)
+    entries = [*inside, *flat.lazy_tensors_among(contents.unnamed_in(node))]
+    plain_count = itertools.count(1)
     shown = [
         (key, value)
         for key, value in entries

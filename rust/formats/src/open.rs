@@ -1,5 +1,8 @@
 //! Tells what a source is from its content, and opens it.
 
+mod folder;
+mod foreign;
+
 use std::path::Path;
 
 use tensorkeep_pickle::{Id, check_limits};
@@ -58,6 +61,7 @@ fn assemble(
         access.admit(false)?;
     }
     check_limits(&contents.graph, root)?;
+    contents.spare_counters();
     Ok(Checkpoint {
         format,
         contents,
@@ -116,7 +120,7 @@ fn read_uncompressed(
         [0x80, 2..=5, ..] => torch::read_pickles(contents, source),
         _ if head.get(257..262) == Some(b"ustar") => torch::read_tar(contents, source),
         _ if sharded::matches(head) => sharded::read(contents, source, beside),
-        _ => match describe_other(head) {
+        _ => match foreign::placeholder(head).or_else(|| foreign::other_kind(head)) {
             Some(what) => Err(unsupported!(
                 "it is not a checkpoint that can be opened, but {what}"
             )),
@@ -135,42 +139,6 @@ fn read_uncompressed(
     Ok(found)
 }
 
-/// What people mistake for checkpoints.
-fn describe_other(head: &[u8]) -> Option<&'static str> {
-    const SIGNATURES: &[(&[u8], &str)] = &[
-        (
-            b"version https://git-lfs",
-            "a Git LFS pointer; run `git lfs pull` to fetch the real file",
-        ),
-        (
-            b"<?xml",
-            "an XML document, probably the error page of a failed download",
-        ),
-        (b"<", "an HTML page, probably from a failed download"),
-        (b"GGUF", "a GGUF file"),
-        (b"\x89HDF", "an HDF5 file"),
-        (b"\x93NUMPY", "a NumPy .npy file"),
-        (b"\x1f\x8b", "a gzip file inside a gzip file"),
-        (b"\x28\xb5\x2f\xfd", "a zstd file; decompress it first"),
-        (b"BZh", "a bzip2 file; decompress it first"),
-        (b"\xfd7zXZ", "an xz file; decompress it first"),
-        (b"7z\xbc\xaf", "a 7z archive; extract it first"),
-        (b"Rar!", "a RAR archive; extract it first"),
-        (
-            &[0; 16],
-            "a file that starts with zeros, probably an incomplete download or write",
-        ),
-    ];
-    let text = head
-        .strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(head)
-        .trim_ascii_start();
-    SIGNATURES
-        .iter()
-        .find(|(signature, _)| text.starts_with(signature))
-        .map(|&(_, what)| what)
-}
-
 fn read_folder(contents: &mut Contents, mut folder: Folder) -> Result<Found> {
     let names = folder.list()?;
     if dcp::matches(&names) {
@@ -179,57 +147,10 @@ fn read_folder(contents: &mut Contents, mut folder: Folder) -> Result<Found> {
     if folder.has("data.pkl") {
         return torch::read_unzipped(contents, folder);
     }
-    let name = main_file(&folder, &names)?;
+    let name = &folder::main_file(&folder, &names)?;
     if folder.has(&format!("{name}/data.pkl")) {
         return torch::read_unzipped(contents, Folder::new(&folder.path().join(name)));
     }
     let source = folder.open(name)?;
     read_file(contents, &source, Some(folder)).map_err(|error| error.in_file(source.name()))
-}
-
-/// The checkpoint among a folder's names, preferred as `transformers` prefers them.
-fn main_file<'a>(folder: &Folder, names: &'a [String]) -> Result<&'a str> {
-    const CUSTOMARY: [&str; 4] = [
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-    ];
-    const SUFFIXES: [&str; 6] = [".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tk"];
-    let visible = || {
-        names
-            .iter()
-            .map(String::as_str)
-            .filter(|name| !name.starts_with('.'))
-    };
-    if let Some(name) = CUSTOMARY
-        .iter()
-        .find_map(|&wanted| visible().find(|&name| name == wanted))
-    {
-        return Ok(name);
-    }
-    let mut candidates: Vec<_> = visible()
-        .filter(|name| name.ends_with(sharded::INDEX_SUFFIX))
-        .collect();
-    if candidates.is_empty() {
-        let is_unzipped = |name: &str| folder.has(&format!("{name}/data.pkl"));
-        candidates
-            .extend(visible().filter(|name| {
-                SUFFIXES.iter().any(|end| name.ends_with(end)) || is_unzipped(name)
-            }));
-        if let Some(shard) = candidates.iter().find(|name| name.contains("-of-0")) {
-            return Err(corrupt!(
-                "the folder has shards such as {shard:?}, but their index.json is missing"
-            ));
-        }
-    }
-    match candidates[..] {
-        [only] => Ok(only),
-        [] if names.is_empty() => Err(unsupported!("the folder is empty")),
-        [] => Err(unsupported!("the folder holds no checkpoint")),
-        _ => Err(unsupported!(
-            "the folder holds several checkpoints; name one of {:?}",
-            &candidates[..candidates.len().min(8)]
-        )),
-    }
 }

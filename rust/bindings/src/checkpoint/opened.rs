@@ -59,6 +59,15 @@ impl OpenedFile {
         Self::open(py, || open_path_with(&path, &access.0))
     }
 
+    /// The relative path and the standing of each checkpoint in a folder.
+    #[staticmethod]
+    fn all_in(py: Python<'_>, path: PathBuf) -> PyResult<Vec<(String, &'static str)>> {
+        let found = detached(py, || Checkpoint::all_in(&path))?.into_iter();
+        Ok(found
+            .map(|(name, standing)| (name, standing.name()))
+            .collect())
+    }
+
     /// From byte `start` of a regular file. The descriptor is duplicated, and its offset is not used.
     #[staticmethod]
     fn from_descriptor(
@@ -112,6 +121,11 @@ impl OpenedFile {
     #[getter]
     fn end(&self) -> Option<u64> {
         self.checkpoint.end
+    }
+
+    #[getter]
+    fn assumes_byte_order(&self) -> bool {
+        self.checkpoint.contents.assumes_byte_order
     }
 
     #[getter]

@@ -7,7 +7,7 @@ mod writer;
 use std::path::{Path, PathBuf};
 
 pub(crate) use index::matches;
-pub(crate) use reader::read;
+pub(crate) use reader::{read, shard_names};
 pub use writer::{Shard, save};
 
 pub(crate) const INDEX_SUFFIX: &str = ".index.json";

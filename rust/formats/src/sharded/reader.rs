@@ -12,18 +12,27 @@ use crate::{Contents, Format, Result};
 
 const MOST_INDEX: u64 = 256 << 20;
 
-pub(crate) fn read(
-    contents: &mut Contents,
-    source: &Span,
-    beside: Option<Folder>,
-) -> Result<Found> {
+fn read_index(source: &Span) -> Result<Index> {
     if source.size() > MOST_INDEX {
         return Err(over_limit!(
             "a JSON file of {} bytes is past the limit for an index",
             source.size()
         ));
     }
-    let index = Index::parse(&source.read_all()?)?;
+    Index::parse(&source.read_all()?)
+}
+
+/// The files that an index refers to.
+pub(crate) fn shard_names(index: &Span) -> Result<Vec<String>> {
+    Ok(read_index(index)?.weight_map.into_values().collect())
+}
+
+pub(crate) fn read(
+    contents: &mut Contents,
+    source: &Span,
+    beside: Option<Folder>,
+) -> Result<Found> {
+    let index = read_index(source)?;
     let mut folder = beside.ok_or_else(|| {
         unsupported!("it is the index of a sharded set, which opens only by its path")
     })?;

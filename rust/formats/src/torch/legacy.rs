@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use tensorkeep_pickle::{self as pickle, Graph, Id, Node};
 
+use super::joblib;
 use super::pickles::Pickles;
 use super::rebuild::{StorageId, rebuild, storage_key};
 use crate::error::{corrupt, over_limit, unsupported};
@@ -15,6 +16,11 @@ use crate::{Contents, Format, Result, Storage};
 const MAGIC: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
 const PROTOCOL: i64 = 1001;
 
+/// Whether a file starts as a zip or as torch's legacy stream, which other data does not by chance.
+pub(crate) fn has_signature(head: &[u8]) -> bool {
+    head.starts_with(b"PK\x03\x04") || head.windows(MAGIC.len()).take(16).any(|at| at == MAGIC)
+}
+
 /// Protocols 0 and 1 have no signature: the only test is whether the start parses.
 pub(crate) fn starts_early_pickle(source: &Span) -> Result<bool> {
     let head = source.read_prefix(4096)?;
@@ -24,6 +30,7 @@ pub(crate) fn starts_early_pickle(source: &Span) -> Result<bool> {
         Ok((root, used)) => {
             head[used..].trim_ascii().is_empty() || is_magic(&graph, root) || used > 64
         }
+        Err(_) if joblib::is_named_in_bytes(&head) => true,
         Err(error) => {
             matches!(error.kind, pickle::ErrorKind::Truncated { .. }) && head.len() == 4096
         }
@@ -43,6 +50,9 @@ pub(crate) fn read_pickles(contents: &mut Contents, source: &Span) -> Result<Fou
         return Err(corrupt!(
             "the magic number of this legacy torch file is damaged"
         ));
+    } else if pickles.position < source.size() && joblib::is_named_in_graph(&contents.graph, start)
+    {
+        return Err(joblib::refusal());
     } else {
         contents.pickled_size += pickles.position;
         rebuild(contents, start, |graph, key| {

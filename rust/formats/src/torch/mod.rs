@@ -1,6 +1,8 @@
 //! The formats that `torch.save` has had, and how their pickles spell tensors.
 
 mod archive;
+mod device;
+mod joblib;
 mod legacy;
 mod lower;
 mod pickles;
@@ -9,7 +11,7 @@ mod tar;
 mod writer;
 
 pub(crate) use archive::{Archive, read_archive, read_unzipped, read_zip};
-pub(crate) use legacy::{read_pickles, starts_early_pickle};
+pub(crate) use legacy::{has_signature, read_pickles, starts_early_pickle};
 pub(crate) use lower::{Lowered, lower};
 pub(crate) use rebuild::{count, dimensions, dtype};
 pub(crate) use tar::read_tar;

@@ -2,6 +2,7 @@
 
 use tensorkeep_pickle::{self as pickle, ErrorKind, Graph, Id};
 
+use super::joblib;
 use crate::Result;
 use crate::error::corrupt;
 use crate::source::Span;
@@ -23,7 +24,8 @@ impl<'a> Pickles<'a> {
     pub fn next(&mut self, graph: &mut Graph) -> Result<Id> {
         let (rest, mut len) = (self.source.skip(self.position)?, 1024);
         loop {
-            match pickle::read(graph, &rest.read_prefix(len)?) {
+            let bytes = rest.read_prefix(len)?;
+            match pickle::read(graph, &bytes) {
                 Ok((root, used)) => {
                     self.position += used as u64;
                     return Ok(root);
@@ -33,6 +35,11 @@ impl<'a> Pickles<'a> {
                     ..
                 }) if needed as u64 <= rest.size() => {
                     len = (len * 4).max(needed as u64 + 1024);
+                }
+                Err(error)
+                    if joblib::is_named_in_bytes(&bytes[..error.offset.min(bytes.len())]) =>
+                {
+                    return Err(joblib::refusal());
                 }
                 Err(error) => return Err(error.into()),
             }

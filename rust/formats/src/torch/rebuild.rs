@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{Construction, Graph, Id, Node, Object};
 
+use super::device::DeviceTensors;
 use super::{RETYPE, legacy};
 use crate::error::{corrupt, unsupported};
 use crate::tensor::Dimensions;
@@ -142,6 +143,7 @@ pub fn rebuild(
     let mut rewriter = Rewriter {
         copies_left: 4 * contents.graph.len() + 4096,
         embedded: legacy::Embedded::default(),
+        devices: DeviceTensors::default(),
     };
     for id in calls {
         if let Some(node) = rewriter.rewrite(contents, id)? {
@@ -197,6 +199,7 @@ struct Rewriter {
     /// Bounds the items copied out of lists that many calls share.
     copies_left: usize,
     embedded: legacy::Embedded,
+    devices: DeviceTensors,
 }
 
 impl Rewriter {
@@ -232,7 +235,7 @@ impl Rewriter {
                 &[inner, class, args, state],
             ) if graph.sequence(args).is_some() => {
                 let inner = Object::new(Construction::Call, inner, args);
-                let inner = match tensor(contents, &inner)? {
+                let inner = match self.tensor(contents, &inner)? {
                     Some(entry) => contents.add(entry),
                     None => contents.graph.add(inner),
                 };
@@ -243,8 +246,19 @@ impl Rewriter {
                 );
                 Object::new(Construction::Call, retype, args).into()
             }
-            _ => return Ok(tensor(contents, call)?.map(|entry| contents.leaf(entry))),
+            _ => {
+                return Ok(self
+                    .tensor(contents, call)?
+                    .map(|entry| contents.leaf(entry)));
+            }
         }))
+    }
+
+    fn tensor(&mut self, contents: &Contents, call: &Object) -> Result<Option<Entry>> {
+        match tensor(contents, call)? {
+            None => self.devices.tensor(contents, call),
+            found => Ok(found),
+        }
     }
 
     fn copy<'a>(&mut self, graph: &'a Graph, list: Id) -> Result<&'a [Id]> {
