@@ -150,3 +150,47 @@ def test_a_misfit_that_is_only_a_prefix_says_what_to_try():
         tk.load_into({"body": layer}, saved(layer.state_dict()))
     with pytest.raises(tk.MismatchError, match="destination: 2 missing"):
         tk.load_into(layer, saved({"other": layer.weight}))
+
+
+def tied_pair(tie=lambda weight: weight):
+    first = torch.zeros(2, 2)
+    return {"other": torch.zeros(1), "a": first, "b": tie(first)}
+
+
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
+def test_a_tie_takes_equal_values_only(format):
+    values = torch.tensor([[1.0, 2], [3, torch.nan]])
+    for tie in (lambda weight: weight, torch.t, torch.detach):
+        state = {"other": ramp(1), "a": values, "b": tie(values).clone()}
+        tk.load_into(tree := tied_pair(tie), saved(state, format=format))
+        torch.testing.assert_close(tree, state, equal_nan=True)
+
+        state["b"] = tie(values).t().clone()
+        with pytest.raises(tk.MismatchError, match="'a' and 'b' are tied"):
+            tk.load_into(tree := tied_pair(tie), saved(state, format=format), strict=False)
+        assert not any(tensor.any() for tensor in tree.values())
+
+
+def test_two_parts_of_one_saved_storage_are_no_tie():
+    array, both = np.zeros(2), ramp(4)
+    with pytest.raises(tk.MismatchError, match="tied"):
+        tk.load_into([array, array[:]], saved([both[:2], both[2:]]))
+
+
+def test_a_prefix_that_matches_nothing_warns():
+    layer = torch.nn.Linear(2, 2)
+    data = saved({"model": layer.state_dict()})
+    with pytest.warns(UserWarning, match="prefix='modle'"):
+        assert tk.load_into(layer, data, prefix="modle", strict=False) == (["weight", "bias"], [])
+    with pytest.raises(tk.MismatchError, match="2 missing"):
+        tk.load_into(layer, data, prefix="modle")
+
+
+def test_an_optimizer_of_other_parameters_is_refused_before_any_write():
+    layer = torch.nn.Linear(2, 2)
+    state = {"w": ramp(2), "opt": torch.optim.SGD([layer.weight]).state_dict()}
+    with pytest.raises(tk.MismatchError, match=r"groups of \[1\] parameters, not of \[2\]"):
+        tk.load_into(
+            tree := {"w": torch.zeros(2), "opt": torch.optim.SGD(layer.parameters())}, saved(state)
+        )
+    assert not tree["w"].any()

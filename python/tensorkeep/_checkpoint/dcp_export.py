@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep import _native
-from tensorkeep._checkpoint import dcp_files, flat
+from tensorkeep._checkpoint import dcp_files, dcp_structure, flat
 from tensorkeep._checkpoint.dcp_files import ItemWriter, Location
+from tensorkeep._checkpoint.dcp_structure import KeyPath, Notes, dotted
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.opaque import Opaque, Size
 from tensorkeep._checkpoint.reducer import Reducer
@@ -15,9 +16,6 @@ from tensorkeep._errors import UnsavableValueError
 from tensorkeep._native import Progress, TensorView
 
 _CLASSES = "torch.distributed.checkpoint.metadata"
-_DEEPEST = 256
-
-KeyPath = tuple[str | int, ...]
 
 
 def export(
@@ -27,17 +25,26 @@ def export(
         raise UnsavableValueError(
             f"a distributed checkpoint holds a dict, not a {type(tree).__name__}"
         )
+    notes = Notes()
+    leaves = dcp_structure.flatten(tree, lambda value: _view(value, reducer) is not None, notes)
+    notes.raise_faults()
     paths: dict[str, KeyPath] = {}
-    values = []
-    for path, value in _leaves(tree, (), reducer):
-        name = ".".join(map(str, path))
-        if paths.setdefault(name, path) is not path:
+    for path, _ in leaves:
+        if paths.setdefault(name := dotted(path), path) is not path:
             raise UnsavableValueError(f"two values would both be named {name!r}")
-        values.append(value)
+    notes.warn_of_changes()
+    values = [_view(value, reducer) or value for _, value in leaves]
+    values = [
+        value.named(name) if isinstance(value, TensorView) else value
+        for name, value in zip(paths, values, strict=True)
+    ]
     locations = writer.write(folder, 0, values, reducer, progress)
     files = {location.file for location in locations}
     try:
-        metadata = _native.pickle_tree(_metadata(paths, values, locations, writer.cast), reducer)
+        record = _metadata(paths, values, locations, writer.cast)
+        if tables := notes.tables():
+            record.state[dcp_structure.ATTRIBUTE] = tables
+        metadata = _native.pickle_tree(record, reducer)
     except BaseException:
         dcp_files.remove(folder, files)
         raise
@@ -49,27 +56,6 @@ def _view(value: Any, reducer: Reducer) -> TensorView | None:
         reducer.loaders.add(value._loader)
     view = None if reducer.keeps_as_numpy(value) else flat.dense_view(value)
     return view if view is not None and view.has_data and view.role == "tensor" else None
-
-
-def _is_entered(value: Any, reducer: Reducer, depth: int) -> bool:
-    """torch's rule: every mapping, and each list with a tensor or a mapping somewhere in it."""
-    if depth > _DEEPEST:
-        raise UnsavableValueError("the tree has a cycle, or is nested too deeply")
-    return isinstance(value, Mapping) or (
-        isinstance(value, list)
-        and any(_view(item, reducer) or _is_entered(item, reducer, depth + 1) for item in value)
-    )
-
-
-def _leaves(node: Any, path: KeyPath, reducer: Reducer) -> Iterator[tuple[KeyPath, Any]]:
-    if not _is_entered(node, reducer, len(path)):
-        yield path, _view(node, reducer) or node
-    elif isinstance(node, Mapping):
-        for key, value in node.items():
-            yield from _leaves(value, (*path, str(key)), reducer)
-    else:
-        for position, value in enumerate(node):
-            yield from _leaves(value, (*path, position), reducer)
 
 
 def _record(name: str, state: Any, module: str = _CLASSES) -> Opaque:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorkeep._checkpoint import flat, names
+from tensorkeep._checkpoint import flat, live_state, names, subclasses, ties, unbuilt
 from tensorkeep._checkpoint.files import Source
 from tensorkeep._checkpoint.filling import copy_into
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.placing import request_for
 from tensorkeep._checkpoint.reading import Checkpoint
-from tensorkeep._checkpoint.trees import is_stateful, load_state, to_torch_throughout
+from tensorkeep._checkpoint.trees import is_stateful, state_for, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
-from tensorkeep._errors import MismatchError, first_few
+from tensorkeep._errors import MismatchError, UntrustedWarning, first_few, printable, warn
 from tensorkeep._storage import cuda
+
+if TYPE_CHECKING:
+    from tensorkeep._checkpoint.trust import Trust
 
 
 class LoadResult(NamedTuple):
@@ -39,43 +43,129 @@ class _Stateful(NamedTuple):
     owner: Any
 
 
+class _Wrapped(NamedTuple):
+    """A tensor of a wrapper subclass, which only its own `copy_` can fill."""
+
+    value: Any
+
+
 def load_into(
     destination: Any, source: Source, *, strict: bool = True, prefix: str = "", **options: Any
 ) -> LoadResult:
     """Fills a module's or a tree's own tensors by dotted name, casting to their dtypes.
 
     Every name and shape is checked before anything is written; `strict=False` allows missing and
-    unexpected names. `prefix`, such as `"state_dict."`, picks a part of the checkpoint. Damage is
-    found while reading, so after the writes, unless `verify=True` asks for a pass beforehand.
+    unexpected names. Tied names must have equal values. `prefix`, such as `"state_dict."`, picks a
+    part of the checkpoint. Damage is found while reading, so after the writes, unless
+    `verify=True` asks for a pass beforehand.
     """
     with Checkpoint(source, **options) as checkpoint, checkpoint._blaming():
         loader = checkpoint._parts[1]
         prefix = prefix and prefix.removesuffix(".") + "."
         targets = _targets(destination)
+        was_flattened = checkpoint.format == "dcp"
         saved = _saved_values(checkpoint, prefix, targets)
-        result = _match(targets, saved, strict, prefix)
+        if _unbuilt_subclasses(saved, targets):
+            checkpoint._trusted = _with_subclasses_of(targets, checkpoint._trusted)
+            del checkpoint.tree
+            saved = _saved_values(checkpoint, prefix, targets)
+        tied = ties.groups({name: _tensor_of(target) for name, target in targets.items()})
+        result = _match(targets, saved, tied, strict, prefix)
+        if prefix and not saved:
+            warn(f"nothing was loaded: no name starts with prefix={printable(prefix[:-1])!r}")
         if loader.verify:
             verify_opened(checkpoint)
-        pairs = [(saved[name], target) for name, target in targets.items() if name in saved]
-        copy_into([pair for pair in pairs if not _loads_itself(pair[1])], loader)
-        _load_indirect([pair for pair in pairs if isinstance(pair[1], _Indirect)])
+        repeated = _repeated_names(targets, saved, tied, bool(loader.verify))
+        pairs = [
+            (saved[name], target)
+            for name, target in targets.items()
+            if name in saved and name not in repeated
+        ]
+        direct: list[tuple[Any, Any]] = []
+        by_torch: list[tuple[Any, Any]] = []
+        for value, target in pairs:
+            if type(target) is _Wrapped:
+                by_torch.append((value, target))
+            elif not _loads_itself(target):
+                (by_torch if subclasses.shards_of(value) else direct).append((value, target))
+        copy_into(direct, loader)
+        for value, target in by_torch:
+            _tensor_of(target).detach().copy_(_in_torch(value, None, True).detach())
+        _load_indirect([pair for pair in pairs if isinstance(pair[1], _Indirect)], was_flattened)
         for value, target in pairs:
             if isinstance(target, _Stateful):
-                load_state(target.owner, value)
+                state = state_for(target.owner, value, was_flattened=was_flattened)
+                state = live_state.in_live_order(target.owner, state, _modules_in(destination))
+                target.owner.load_state_dict(state)
         return result
 
 
 def _loads_itself(target: Any) -> bool:
-    return isinstance(target, _Indirect | _Stateful)
+    return type(target) in (_Indirect, _Stateful, _Wrapped)
+
+
+def _tensor_of(target: Any) -> Any:
+    holds_tensor = type(target) in (_Indirect, _Wrapped) and is_torch(target.value)
+    return target.value if holds_tensor else target
+
+
+def _own_state(target: Any) -> Any:
+    return live_state.current(target.owner) if isinstance(target, _Stateful) else target.value
+
+
+def _modules_in(destination: Any) -> Iterator[Any]:
+    return filter(is_module, live_state.within(destination))
 
 
 def _saved_values(checkpoint: Checkpoint, prefix: str, targets: dict[str, Any]) -> dict[str, Any]:
-    def saved_name(name: str) -> str:
-        return prefix + name if name else prefix.removesuffix(".")
+    def under_prefix(whole: Iterable[str]) -> dict[str, Any]:
+        full = {prefix + name if name else prefix.removesuffix(".") for name in whole}
+        found = flat.leaves(checkpoint.tree, full).items()
+        return {name[len(prefix) :]: v for name, v in found if f"{name}.".startswith(prefix)}
 
-    whole = {saved_name(name) for name, target in targets.items() if _loads_itself(target)}
-    found = flat.leaves(checkpoint.tree, whole).items()
-    return {name[len(prefix) :]: value for name, value in found if f"{name}.".startswith(prefix)}
+    whole = [name for name, target in targets.items() if _loads_itself(target)]
+    saved = under_prefix(whole)
+    absent = targets.keys() - saved.keys()
+    if checkpoint.format != "dcp" or not absent or not saved:
+        return saved
+    # A sharded wrapper subclass opens as a dict, and an empty state has left no trace.
+    entire = under_prefix(absent)
+    if sharded := [name for name in absent if subclasses.shards_of(entire.get(name))]:
+        saved = under_prefix(whole + sharded)
+    for name in absent.intersection(whole):
+        if live_state.is_hollow(own := _own_state(targets[name])):
+            saved[name] = own
+    return saved
+
+
+def _unbuilt_subclasses(saved: dict[str, Any], targets: dict[str, Any]) -> list[str]:
+    values = (saved[name] for name in targets if name in saved)
+    return subclasses.unbuilt_in([value for value in values if type(value) is not LazyTensor])
+
+
+def _with_subclasses_of(targets: dict[str, Any], trust: Trust) -> Trust:
+    """A fresh optimizer has no state yet, but its library lists the classes as safe for torch."""
+    states = [_own_state(target) for target in targets.values() if _loads_itself(target)]
+    live = list(filter(subclasses.is_wrapper, live_state.within(states)))
+    return trust.with_live(live).with_safe_globals()
+
+
+def _repeated_names(
+    targets: dict[str, Any], saved: dict[str, Any], tied: list[list[str]], verify: bool
+) -> set[str]:
+    """The names whose memory another name fills. Raises if they would fill it differently."""
+    repeated, faults = set(), []
+    for group in tied:
+        present = [n for n in group if n in saved and not isinstance(targets[n], _Stateful)]
+        pairs = [(saved[name], _tensor_of(targets[name])) for name in present]
+        for name, pair in zip(present[1:], pairs[1:], strict=True):
+            if not ties.agree(pairs[0], pair, verify):
+                faults.append(f"{present[0]!r} and {name!r} are tied here, but differ in it")
+            elif not _loads_itself(targets[name]):
+                repeated.add(name)
+    if faults:
+        raise MismatchError(f"it does not fit the destination: {first_few(faults, '; ')}")
+    return repeated
 
 
 def _is_uninitialized(tensor: Any) -> bool:
@@ -97,24 +187,31 @@ def _targets(destination: Any) -> dict[str, Any]:
     def inside(node: Any, first_visit: bool) -> names.Children | None:
         if is_module(node):
             return _module_entries(node)
-        if is_stateful(node):
+        if is_torch(node) or is_stateful(node):
             return None
         return None if isinstance(node, _Indirect) else names.children(node, first_visit)
 
     def is_target(node: Any) -> bool:
+        if is_torch(node):
+            return True
         loads_itself = isinstance(node, _Indirect) or (is_stateful(node) and not is_module(node))
         return loads_itself or is_array(node) or is_storage(node) or cuda.is_foreign(node)
 
+    def as_target(node: Any) -> Any:
+        if is_torch(node):
+            return _Wrapped(node) if subclasses.is_wrapper(node) else node
+        return _Stateful(node) if is_stateful(node) else node
+
     found = names.walk(destination, is_target, inside)
-    return names.unique(
-        (name, _Stateful(node) if is_stateful(node) else node) for name, node in found
-    )
+    return names.unique((name, as_target(node)) for name, node in found)
 
 
-def _match(targets: dict[str, Any], saved: dict[str, Any], strict: bool, prefix: str) -> LoadResult:
+def _match(
+    targets: dict[str, Any], saved: dict[str, Any], tied: list[list[str]], strict: bool, prefix: str
+) -> LoadResult:
     # A tied weight is often saved under only one of its names.
-    filled = {_identity(target) for name, target in targets.items() if name in saved}
-    missing = [name for name, target in targets.items() if _identity(target) not in filled]
+    covered = {name for group in tied if not saved.keys().isdisjoint(group) for name in group}
+    missing = [name for name in targets if name not in saved and name not in covered]
     unexpected = [
         name
         for name, value in saved.items()
@@ -149,15 +246,17 @@ def _extra_prefix(longer: list[str], shorter: list[str]) -> str | None:
     return next((extra for extra, count in counts.most_common(1) if 2 * count > len(known)), None)
 
 
-def _identity(target: Any) -> Any:
-    if is_torch(target) and not target.is_sparse and target.data_ptr():
-        return target.data_ptr(), target.shape, target.stride(), target.dtype
-    return id(target)
-
-
 def _fault(value: Any, target: Any) -> str | None:
+    if type(value) is not LazyTensor and (classes := subclasses.unbuilt_in(value)):
+        cause = f"holds {printable(first_few(classes, ', '))}; {unbuilt.advice(classes)}"
+        if not isinstance(target, _Stateful) or live_state.is_of_torch(target.owner):
+            return cause
+        warn(f"a tensor stays unbuilt, since the state {cause}", UntrustedWarning)
     if isinstance(target, _Stateful):
-        return None
+        return live_state.fault_in(target.owner, value)
+    shards = subclasses.shards_of(value)
+    if isinstance(target, _Wrapped) or (shards and is_torch(_tensor_of(target))):
+        return _subclass_fault(value, shards, _tensor_of(target))
     if isinstance(target, _Indirect):
         may_resize = _is_uninitialized(target.value) or target.key.endswith("_extra_state")
         comparable = is_torch(target.value) and hasattr(value, "shape") and not may_resize
@@ -191,12 +290,28 @@ def _fault(value: Any, target: Any) -> str | None:
     return None
 
 
-def _load_indirect(pairs: list[tuple[Any, _Indirect]]) -> None:
+def _subclass_fault(value: Any, shards: Any, tensor: Any) -> str | None:
+    view = flat.dense_view(value)
+    if not shards and (view is None or not view.has_data):
+        return "is not a tensor with data in the checkpoint"
+    if _is_uninitialized(tensor):
+        return None
+    shape = subclasses.whole_shape(shards) if view is None else view.shape
+    if shape != tuple(tensor.shape):
+        return f"has shape {shape} in the checkpoint and {tuple(tensor.shape)} in the destination"
+    return "is a meta tensor in the destination; call to_empty() first" if tensor.is_meta else None
+
+
+def _in_torch(value: Any, live: Any, was_flattened: bool) -> Any:
+    loaded = to_torch_throughout(value)
+    return live_state.fit(loaded, live, was_flattened=True) if was_flattened else loaded
+
+
+def _load_indirect(pairs: list[tuple[Any, _Indirect]], was_flattened: bool) -> None:
     modules = {id(target.module): target.module for _, target in pairs}
     for module in modules.values():
         # The rest of the state goes along, since some modules read all of their keys.
         state: OrderedDict[str, Any] = module.state_dict()
-        state.update(
-            to_torch_throughout({t.key: value for value, t in pairs if t.module is module})
-        )
+        saved = {target.key: value for value, target in pairs if target.module is module}
+        state.update(_in_torch(saved, {key: state.get(key) for key in saved}, was_flattened))
         module.load_state_dict(state, strict=False)

@@ -6,12 +6,14 @@ import copy
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
+from tensorkeep._checkpoint import live_state
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader
-from tensorkeep._checkpoint.names import children
+from tensorkeep._checkpoint.names import children, distinct
 from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.parts import TensorParts
 from tensorkeep._checkpoint.views import is_module, is_torch, remember_origin, view_of, was_tensor
+from tensorkeep._errors import LimitExceededError
 from tensorkeep._native import TensorView, TypedStorage
 
 
@@ -63,6 +65,12 @@ class _Materializer:
         return None
 
     def run(self, tree: Any) -> Any:
+        try:
+            return self._rebuild(tree)
+        except RecursionError:
+            raise LimitExceededError("a cycle or a tensor's state is nested too deeply") from None
+
+    def _rebuild(self, tree: Any) -> Any:
         nodes, holders = _survey(tree)
         batches: dict[Loader, dict[int, TensorView]] = {}
         for node in nodes.values():
@@ -93,6 +101,10 @@ class _Materializer:
                     remember_origin(memo[id(node)], wrapper)
             elif isinstance(node, TensorParts) and frameworks == {"torch"} and node._buildable:
                 memo[id(node)] = copy.deepcopy(node, memo).to_torch()
+        # With children copied before their holders, `deepcopy` has no need to recurse.
+        for node in changed:
+            if id(node) not in memo:
+                copy.deepcopy(node, memo)
         return copy.deepcopy(tree, memo)
 
 
@@ -141,13 +153,27 @@ def load_state(target: Any, state: Any) -> None:
     is_plain = isinstance(state, Mapping) and all(
         type(item) is LazyTensor for item in state.values()
     )
-    if is_module(target) and is_plain:
-        # A module copies one tensor at a time, where others keep what they are given.
-        target.load_state_dict(state)
-    elif any(cls.__module__.startswith("torch.") for cls in type(target).__mro__):
-        target.load_state_dict(to_torch_throughout(state))
-    else:
-        target.load_state_dict(materialize_tensors(state))
+    # A module copies one tensor at a time, where others keep what they are given.
+    target.load_state_dict(state if is_module(target) and is_plain else state_for(target, state))
+
+
+def state_for(target: Any, saved: Any, *, was_flattened: bool = False) -> Any:
+    """The saved state, loaded as the kind of arrays that the target works with.
+
+    `was_flattened` says that it may have lost its keys' types and its empty dicts.
+    """
+    is_torch_class = live_state.is_of_torch(target)
+    # A scheduler's state is small, and it may have come by way of a flattened file.
+    was_flattened = was_flattened or live_state.is_scheduler(target)
+    has_tensors = not is_torch_class and any(
+        isinstance(node, LazyTensor | TensorParts) for node in distinct(saved, _references)
+    )
+    own = live_state.current(target) if was_flattened or has_tensors else None
+    with_torch = is_torch_class or (has_tensors and live_state.works_with_torch(target, own))
+    loaded = to_torch_throughout(saved) if with_torch else materialize_tensors(saved)
+    if was_flattened or (with_torch and own is not None):
+        return live_state.fit(loaded, own, was_flattened=was_flattened)
+    return live_state.with_parameter_keys(loaded)
 
 
 def is_stateful(value: Any) -> bool:

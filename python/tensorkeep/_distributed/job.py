@@ -66,15 +66,15 @@ class Job:
         task, start = f"save step {step}", time.monotonic()
         path = self._folder.path_for(step, "")
         try:
-            pieces = Snapshot(state, self._spare).pieces
+            snapshot = Snapshot(state, self._spare)
         except Exception as error:
             # The other ranks are waiting to hear of this save.
             self.ranks.fail(task, error)
-        self._spare = dict(pieces)
+        self._spare = dict(snapshot.pieces)
 
         def write() -> str:
             try:
-                written = self._write(task, step, pieces, metadata, transforms)
+                written = self._write(task, step, snapshot, metadata, transforms)
             except Exception as error:
                 error.add_note(f"The checkpoint of step {step} was not saved.")
                 report("save.failure", 1)
@@ -88,11 +88,11 @@ class Job:
         self,
         task: str,
         step: int,
-        pieces: dict[str, Piece],
+        snapshot: Snapshot,
         metadata: dict[str, str],
         transforms: Sequence[Any],
     ) -> Written:
-        path = self._folder.path_for(step, "")
+        path, pieces = self._folder.path_for(step, ""), snapshot.pieces
 
         def prepare(offered: list[dict[str, step_writing.Offer]]) -> tuple[set[str], bool]:
             step_folders.sweep(self._folder.path)
@@ -113,7 +113,10 @@ class Job:
         target = path if exists else step_folders.unfinished(path)
         stored = step_writing.to_store(pieces, own, ranks, metadata)
         try:
-            return step_writing.write(stored, Writer(target, transforms=transforms), ranks, publish)
+            writer = Writer(target, transforms=transforms)
+            # Only the names that rank 0 has are stored at their own paths.
+            writer._notes = snapshot.notes
+            return step_writing.write(stored, writer, ranks, publish)
         except Exception:
             if ranks.rank == 0 and not exists:
                 shutil.rmtree(target, ignore_errors=True)

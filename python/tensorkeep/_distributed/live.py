@@ -9,16 +9,14 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from tensorkeep._checkpoint import names
 from tensorkeep._checkpointer import generators
 from tensorkeep._checkpointer.capture import as_stateful, members
 
 
-def objects_in(value: Any, on_path: frozenset[int] = frozenset()) -> Iterator[Any]:
+def objects_in(value: Any) -> Iterator[Any]:
     """The value, and all that built-in containers hold within it."""
-    if id(value) not in on_path:
-        yield value
-        for member in members(value).values():
-            yield from objects_in(member, on_path | {id(value)})
+    return names.distinct(value, lambda node: members(node).values())
 
 
 def is_bound_to_rank(value: Any) -> bool:
@@ -54,10 +52,10 @@ def buffer_addresses(value: Any) -> set[int]:
 
 
 def templates_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: template_of(value) for key, value in state.items()}
+    return {key: names.fold(value, None, _template_of) for key, value in state.items()}
 
 
-def template_of(value: Any, on_path: frozenset[int] = frozenset()) -> Any:
+def _template_of(value: Any, _context: None) -> Any:
     """The live tensors, at the keys where a checkpoint has theirs.
 
     A fresh optimizer has no state, so each parameter stands for all of its own.
@@ -68,6 +66,9 @@ def template_of(value: Any, on_path: frozenset[int] = frozenset()) -> Any:
     if (stateful := as_stateful(value)) is not None:
         # Asking a loader for its state would start it.
         return None if is_bound_to_rank(value) else stateful.state_dict()
-    if id(value) in on_path or not (inside := members(value)):
+    if not (inside := members(value)):
         return value
-    return {key: template_of(member, on_path | {id(value)}) for key, member in inside.items()}
+    return names.Branch(
+        ((member, None) for member in inside.values()),
+        lambda templates: dict(zip(inside, templates, strict=True)),
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
@@ -13,7 +12,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from tensorkeep import _native
 from tensorkeep._checkpoint.dcp_files import METADATA, RANK_METADATA, unsealed
-from tensorkeep._checkpoint.reading import load, without_collection
+from tensorkeep._checkpoint.reading import Checkpoint, without_collection
+from tensorkeep._checkpoint.trust import Trust
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep.metrics._library import report_if_checksum
 
@@ -25,7 +25,7 @@ _DATA_CLASSES = (
 _WRITER = re.compile(r"__(\d+)_\w+\.distcp")
 
 
-def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
+def read_metadata(folder: str, rank: int, trust: Trust) -> Metadata:
     """After a save without collectives it merges every rank's file, and this rank's wins."""
     names = os.listdir(folder)
     ranks = {int(found[1]): found[0] for found in map(RANK_METADATA.fullmatch, names) if found}
@@ -36,17 +36,18 @@ def read_metadata(folder: str, rank: int, trusted: Iterable[type]) -> Metadata:
         missing = f"__{min(unfinished)}.metadata" if files else METADATA
         cause = f"{missing} is missing, so its save may not have finished"
         raise CorruptCheckpointError(cause, folder)
-    merged, *others = (_read(os.path.join(folder, file), trusted) for file in files)
+    merged, *others = (_read(os.path.join(folder, file), trust) for file in files)
     for other in others:
         _merge(merged, other)
     return merged
 
 
-def _read(path: str, trusted: Iterable[type]) -> Metadata:
+def _read(path: str, trust: Trust) -> Metadata:
     try:
         with open(path, "rb") as file, without_collection():
-            known = [*_DATA_CLASSES, *trusted]
-            metadata = load(unsealed(file.read()), framework="torch", trusted=known)
+            known = trust.with_listed(_DATA_CLASSES)
+            with Checkpoint(unsealed(file.read()), framework="torch", trusted=known) as checkpoint:
+                metadata = checkpoint._load()
     except CheckpointError as error:
         error.file = path
         report_if_checksum(error)

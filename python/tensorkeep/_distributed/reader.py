@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -14,25 +14,29 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from tensorkeep._checkpoint.builder import index_trusted
+from tensorkeep._checkpoint import unbuilt
+from tensorkeep._checkpoint.builder import Builder
 from tensorkeep._checkpoint.files import Path
 from tensorkeep._checkpoint.filling import copy_into
 from tensorkeep._checkpoint.loader import Loader
-from tensorkeep._checkpoint.reading import access_for, build_tree
+from tensorkeep._checkpoint.reading import access_for
 from tensorkeep._checkpoint.saving import Saver
-from tensorkeep._checkpointer.reading import unbuilt_classes
+from tensorkeep._checkpoint.subclasses import is_wrapper, part_of
+from tensorkeep._checkpoint.trust import Trust, Trusted
+from tensorkeep._checkpoint.views import is_torch
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._distributed.metadata import check_coverage, read_metadata
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError, UnsupportedFormatError
-from tensorkeep._native import ItemReader, TensorView
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._native import ItemReader, OpenedFile, TensorView
 
 # A planner may allocate a tensor for each item until it is committed.
 _BATCH_BYTES = 256 << 20
 
 
 class Reader(InFolder, StorageReader):
-    """Reads only what this rank needs, checks it, and builds no class outside `trusted`.
+    """Reads only what this rank needs, and checks it.
 
+    It builds what is in `trusted`, torch's safe globals and the destination's tensor subclasses.
     `key` and `registry` are for transformed items. `verify` is as for `tensorkeep.open`.
     """
 
@@ -44,19 +48,19 @@ class Reader(InFolder, StorageReader):
         *,
         key: bytes | None = None,
         registry: Any = None,
-        trusted: Iterable[type] = (),
+        trusted: Trusted = (),
         verify: bool | None = None,
     ) -> None:
         super().__init__(path)
         self._access = access_for(key, registry)
-        self._trusted = index_trusted(trusted)
+        self._trusted = Trust.of(trusted)
         self._verify = verify
         self._metadata = Metadata({})
 
     # Without a `kwargs` parameter, torch asks once and on failure quotes the cause.
     def read_metadata(self) -> Metadata:
         rank = dist.get_rank() if dist.is_initialized() else 0
-        return read_metadata(self._folder, rank, self._trusted.values())
+        return read_metadata(self._folder, rank, self._trusted)
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -75,13 +79,16 @@ class Reader(InFolder, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         items = ItemReader(self._folder, self._access)
+        trust = self._trusted.with_safe_globals()
         objects, slices = [], []
         for request in plan.items:
             with self._blaming(request.storage_index.fqn):
                 if request.type == LoadItemType.BYTE_IO:
-                    objects.append((request, self._vetted(items, request)))
+                    objects.append((request, self._vetted(items, request, trust)))
+                elif isinstance(chunk := self._chunk(items, request), TensorView):
+                    slices.append((request, _slice(chunk, request)))
                 else:
-                    slices.append((request, self._slice(items, request)))
+                    self._fill_from_subclass(chunk, request, planner, trust)
         for batch in _batches(slices):
             self._fill(batch, planner)
         for request, data in objects:
@@ -95,47 +102,52 @@ class Reader(InFolder, StorageReader):
         descriptors = list(place.transform_descriptors or ())
         return place.relative_path, place.offset, place.length, descriptors
 
-    def _vetted(self, items: ItemReader, request: ReadItem) -> io.BytesIO:
+    def _vetted(self, items: ItemReader, request: ReadItem, trust: Trust) -> io.BytesIO:
         """The planner unpickles without restriction, so it gets only what we pickled anew."""
         opened = items.object(request.storage_index.fqn, self._location(request))
-        loader = Loader("torch")
-        leaves = loader.load(opened.views(), whole_storages=True)
-        value = build_tree(opened, loader, self._trusted, leaves)
-        if unknown := unbuilt_classes(value):
-            names = ", ".join(unknown)
-            raise UnsupportedFormatError(f"it names {names}; pass classes you trust in trusted=")
+        value = _built(opened, trust, None)
         Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(value)
         data.seek(0)
         return data
 
-    def _slice(self, items: ItemReader, request: ReadItem) -> TensorView:
-        name = request.storage_index.fqn
+    def _chunk(self, items: ItemReader, request: ReadItem) -> TensorView | OpenedFile:
+        """A dense tensor, or else the pickled object that a wrapper subclass is saved as."""
+        name, location = request.storage_index.fqn, self._location(request)
         described: Any = self._metadata.state_dict_metadata[name]
         dtype = described.properties.dtype
-        view = items.tensor(
-            name, self._location(request), math.prod(described.size) * dtype.itemsize
-        )
-        ends = [
-            start + n for start, n in zip(request.storage_offsets, request.lengths, strict=True)
-        ]
-        fits = len(ends) == len(view.shape) and all(map(int.__le__, ends, view.shape))
-        if view.dtype != dtype or not fits:
-            raise CorruptCheckpointError(
-                f"a chunk is {view.dtype.name} of shape {view.shape}, unlike its metadata"
-            )
-        for dimension, (start, end) in enumerate(zip(request.storage_offsets, ends, strict=True)):
-            view = view.narrow(dimension, start, end - start, 1)
+        try:
+            view = items.tensor(name, location, math.prod(described.size) * dtype.itemsize)
+        except CorruptCheckpointError:
+            with contextlib.suppress(CheckpointError):
+                if (opened := items.object(name, location)).globals():
+                    return opened
+            raise
+        _check_chunk(view, dtype, request)
         return view
+
+    def _fill_from_subclass(
+        self, item: OpenedFile, request: ReadItem, planner: LoadPlanner, trust: Trust
+    ) -> None:
+        target = planner.resolve_tensor(request).detach()
+        chunk = _built(item, trust.with_live(target), self._verify)
+        if not is_torch(chunk):
+            raise CorruptCheckpointError("its item holds no tensor")
+        _check_chunk(chunk, None, request)
+        _check_target(target, request)
+        target.copy_(part_of(chunk.detach(), request.storage_offsets, request.lengths))
+        planner.commit_tensor(request, target)
 
     def _fill(self, batch: list[tuple[ReadItem, TensorView]], planner: LoadPlanner) -> None:
         names = {view.storage_id: request.storage_index.fqn for request, view in batch}
         targets = [planner.resolve_tensor(request).detach() for request, _ in batch]
-        for (request, view), target in zip(batch, targets, strict=True):
-            if target.shape != view.shape or target.is_meta:
-                found = f"a tensor of shape {tuple(target.shape)} on {target.device}"
-                raise ValueError(f"{found} cannot take {view.shape} of {request.dest_index.fqn!r}")
+        for (request, _), target in zip(batch, targets, strict=True):
+            _check_target(target, request)
         pairs = [(view, target) for (_, view), target in zip(batch, targets, strict=True)]
-        copy_into(pairs, Loader("torch", self._verify, name_storage=names.get))
+        loader = Loader("torch", self._verify, name_storage=names.get)
+        copy_into([pair for pair in pairs if not is_wrapper(pair[1])], loader)
+        for view, target in pairs:
+            if is_wrapper(target):
+                target.copy_(loader.load([view])[0])
         for (request, _), target in zip(batch, targets, strict=True):
             planner.commit_tensor(request, target)
 
@@ -146,6 +158,37 @@ class Reader(InFolder, StorageReader):
         except CheckpointError as error:
             error.file, error.tensor = error.file or self._folder, error.tensor or name
             raise
+
+
+def _built(opened: OpenedFile, trust: Trust, verify: bool | None) -> Any:
+    loader = Loader("torch", verify)
+    builder = Builder(opened, loader, trust)
+    value = builder.build(loader.load(opened.views(), whole_storages=True))
+    unbuilt.refuse(builder.unbuilt(value))
+    return value
+
+
+def _check_chunk(chunk: Any, dtype: Any, request: ReadItem) -> None:
+    ends = list(map(int.__add__, request.storage_offsets, request.lengths))
+    fits = len(ends) == len(chunk.shape) and all(map(int.__le__, ends, chunk.shape))
+    if not fits or (dtype is not None and chunk.dtype != dtype):
+        found = getattr(chunk.dtype, "name", chunk.dtype)
+        raise CorruptCheckpointError(
+            f"a chunk is {found} of shape {tuple(chunk.shape)}, unlike its metadata"
+        )
+
+
+def _check_target(target: Any, request: ReadItem) -> None:
+    if target.shape != request.lengths or target.is_meta:
+        found = f"a tensor of shape {tuple(target.shape)} on {target.device}"
+        wanted = f"{tuple(request.lengths)} of {request.dest_index.fqn!r}"
+        raise ValueError(f"{found} cannot take {wanted}")
+
+
+def _slice(view: TensorView, request: ReadItem) -> TensorView:
+    for dimension, span in enumerate(zip(request.storage_offsets, request.lengths, strict=True)):
+        view = view.narrow(dimension, *span, 1)
+    return view
 
 
 def _batches(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from tensorkeep._checkpoint import names
+from tensorkeep._checkpoint.subclasses import is_wrapper, region_of, shards_of
 from tensorkeep._checkpointer.capture import OWN_ENTRY
 from tensorkeep._distributed import live
-from tensorkeep._distributed.snapshot import is_container, with_members
+from tensorkeep._distributed.snapshot import is_container
 from tensorkeep._errors import MismatchError
 
 Region = tuple[slice, ...]
@@ -23,38 +26,31 @@ class Resharder:
     def __init__(self, templates: dict[Any, Any], read: Read) -> None:
         self._templates = templates
         self._read = read
+        self._plain_values = names.PlainValues()
         self._built: dict[str, Any] = {}
         tensors = (part for part in live.objects_in(templates) if isinstance(part, DTensor))
         self._meshes = {tensor.device_mesh for tensor in tensors}
 
     def entry(self, key: Any, saved: Any) -> Any:
-        return self._fit(saved, self._templates.get(key), str(key), False, frozenset())
+        return names.fold(saved, (self._templates.get(key), str(key), False), self._fit)
 
-    def _fit(
-        self, saved: Any, template: Any, name: str, is_state: bool, on_path: frozenset[int]
-    ) -> Any:
+    def _fit(self, saved: Any, context: tuple[Any, str, bool]) -> Any:
         """With `is_state`, the template is the parameter that `saved` is optimizer state of."""
+        template, name, is_state = context
         if _is_reference(saved):
             return self._referred(saved[1], template, is_state)
-        if type(saved) is torch.Tensor and isinstance(template, DTensor):
+        if isinstance(template, DTensor) and (type(saved) is torch.Tensor or is_wrapper(saved)):
             note = {"name": name, "shape": tuple(saved.shape)}
-            return self._place(note, template, is_state, saved.__getitem__)
-        if id(saved) in on_path or not is_container(saved):
+            return self._place(note, template, is_state, functools.partial(cut, name, saved))
+        if not is_container(saved) or saved in self._plain_values:
             return saved
-        on_path |= {id(saved)}
         is_state = isinstance(template, torch.Tensor)
         inside = dict(_pairs(template)) if is_container(template) else {}
-        members = [
-            self._fit(
-                member,
-                template if is_state else inside.get(key),
-                f"{name}.{key}",
-                is_state,
-                on_path,
-            )
+        members = (
+            (member, (template if is_state else inside.get(key), _named(name, key), is_state))
             for key, member in _pairs(saved)
-        ]
-        return with_members(saved, members)
+        )
+        return names.Branch(members, functools.partial(names.with_members, saved))
 
     def _referred(self, note: dict[str, Any], template: Any, is_state: bool) -> Any:
         if note["alias"] not in self._built:
@@ -79,7 +75,7 @@ class Resharder:
             return _checked(read(()), shape, note)
         mesh, placements = sharding
         if mesh.get_coordinate() is None:
-            local = read(tuple(slice(0) for _ in shape)).new_empty(0)
+            local = torch.empty(0, dtype=read((slice(0),) * min(len(shape), 1)).dtype)
         else:
             sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
             region = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
@@ -112,6 +108,17 @@ class Resharder:
                 f"{name!r} was sharded, and needs a DTensor here to say on what mesh"
             )
         return alike[0], _placements(split, alike[0])
+
+
+def cut(name: str, saved: Any, region: Region) -> Any:
+    """A region of a tensor, which may be lazy or the shards of a wrapper subclass."""
+    shards = shards_of(saved)
+    return saved[region] if shards is None else region_of(shards, region, name)
+
+
+def _named(name: str, key: Any) -> str:
+    """For messages only, so a long one is cut."""
+    return f"{name}.{names.key_text(key)}"[-1000:]
 
 
 def _placements(split: list[int | None] | None, mesh: Any) -> list[Any]:

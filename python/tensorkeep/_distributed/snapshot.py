@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import io
 from collections.abc import Mapping
@@ -13,20 +14,31 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tensorkeep._checkpoint import views
+from tensorkeep._checkpoint import names, views
+from tensorkeep._checkpoint.dcp_structure import Notes
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpoint.subclasses import is_wrapper
 from tensorkeep._checkpointer import capture, step_folders
 from tensorkeep._checkpointer.capture import OWN_ENTRY
 from tensorkeep._checkpointer.step_folders import KeyPath, dotted
 from tensorkeep._distributed import live
 from tensorkeep._errors import UnsavableValueError
 
-_SCALARS = (str, int, float, bool, type(None))
 # A named value costs a kilobyte and a millisecond, which a vocabulary, say, would multiply.
 _MOST_NAMED_VALUES = 1024
 # Within what the readers of `.metadata` accept, in characters of up to four bytes.
 _LONGEST_NAME = 1000
 _DEEPEST_PATH = 200
+# The planner decides the order of the values, so an empty dict has no place among them.
+_AFTER_ALL_VALUES = 1 << 62
+
+
+class Pickled(NamedTuple):
+    """A tensor of a wrapper subclass as a torch zip, which is a copy that every class allows."""
+
+    zipped: bytes
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 class Piece(NamedTuple):
@@ -45,8 +57,10 @@ class Piece(NamedTuple):
     def digest(self) -> bytes:
         if self.shape is None:
             return hashlib.sha256(repr(self.data).encode()).digest()
-        if self.is_unique or self.offsets is None or not self.data.numel():
+        if self.is_unique or self.offsets is None or not self.data.shape.numel():
             return b""
+        if isinstance(self.data, Pickled):
+            return hashlib.sha256(self.data.zipped).digest()
         return hashlib.sha256(self.data.view(-1).view(torch.uint8).numpy()).digest()
 
 
@@ -55,12 +69,15 @@ class Snapshot:
 
     def __init__(self, state: Mapping[Any, Any], spare: dict[str, Piece]) -> None:
         self.pieces: dict[str, Piece] = {}
+        self.notes = Notes()
+        self._plain_values = names.PlainValues()
         self._spare = spare
         self._first_names: dict[Any, str] = {}
         self._tensor_names: list[str] = []
         self._buffers = live.buffer_addresses(list(state.values()))
         tree = capture.capture(state, capture.TypeRecorder())
         self._add_file(step_folders.GENERATORS, tree.pop(OWN_ENTRY)["generators"])
+        self.notes.add((), tree, _steps(tree), _AFTER_ALL_VALUES)
         index = {
             key: self._add_entry(step, value, state[key])
             for (key, value), step in zip(tree.items(), _steps(tree), strict=True)
@@ -68,20 +85,25 @@ class Snapshot:
         self._add_file(step_folders.INDEX, index)
 
     def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
-        names: list[str] = []
-        self._tensor_names = names
+        tensor_names: list[str] = []
+        self._tensor_names = tensor_names
         is_bound = live.is_bound_to_rank(source)
         plain: list[Piece] = []
-        outline = self._outline(value, (step,), plain, frozenset())
+        notes = Notes()
+        outline = names.fold(value, (step,), functools.partial(self._outline, plain, notes))
+        pieces = [self.pieces[name] for name in tensor_names]
         # These are for other readers. A restore takes plain values from the outline.
         if not is_bound and len(plain) <= _MOST_NAMED_VALUES:
             for piece in plain:
                 self._add(piece._replace(data=copy.deepcopy(piece.data)))
-        pieces = [self.pieces[name] for name in names]
+        else:
+            notes.keep_only_above(piece.path for piece in pieces)
+        self.notes.update(notes)
         return {
             "name": self._add_file((OWN_ENTRY, "entries", step), outline),
-            "tensors": names,
+            "tensors": tensor_names,
             "buffers": [dotted(piece.path) for piece in pieces if piece.is_buffer],
+            "subclasses": [dotted(p.path) for p in pieces if isinstance(p.data, Pickled)],
             "is_bound": is_bound,
             "is_trained": live.is_trained(source),
         }
@@ -106,26 +128,25 @@ class Snapshot:
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         return self._add(Piece(path, data, data.shape, torch.Size([0])))
 
-    def _outline(
-        self, value: Any, path: KeyPath, plain: list[Piece], on_path: frozenset[int]
-    ) -> Any:
+    def _outline(self, plain: list[Piece], notes: Notes, value: Any, path: KeyPath) -> Any:
         """The value with references in place of its tensors. `plain` collects plain values."""
         if isinstance(value, ShardedTensor):
             raise UnsavableValueError(f"{dotted(path)!r} is a ShardedTensor; save it as a DTensor")
-        if isinstance(value, DTensor) or _is_dense(value):
+        if isinstance(value, DTensor) or _has_a_name(value):
             return OWN_ENTRY, self._add_tensor(value, path)
-        if _is_plain(value):
+        if value in self._plain_values:
             plain.append(Piece(path, value))
             return value
-        if id(value) in on_path or not is_container(value):
+        if not is_container(value):
             return value
-        on_path |= {id(value)}
-        members = list(value.values() if isinstance(value, dict) else value)
-        outlines = [
-            self._outline(member, (*path, step), plain, on_path)
-            for member, step in zip(members, _steps(value), strict=True)
-        ]
-        return with_members(value, outlines)
+        steps = _steps(value)
+        if isinstance(value, dict):
+            notes.add(path, value, steps, _AFTER_ALL_VALUES)
+        members = value.values() if isinstance(value, dict) else value
+        paths = ((*path, step) for step in steps)
+        return names.Branch(
+            zip(members, paths, strict=True), functools.partial(names.with_members, value)
+        )
 
     def _add_tensor(self, value: Any, path: KeyPath) -> dict[str, Any]:
         tensor = torch.from_numpy(value.copy()) if views.is_numpy(value) else value
@@ -143,9 +164,16 @@ class Snapshot:
             ]
         else:
             origin = torch.Size([0] * tensor.ndim)
-            is_buffer = tensor.data_ptr() in self._buffers
-            piece = Piece(path, tensor.detach(), tensor.shape, origin, is_buffer=is_buffer)
-        if tensor is value:
+            if is_wrapper(tensor):
+                # Its pickle says whether it is a parameter, and `detach` may lose attributes.
+                note |= {"is_parameter": False, "requires_grad": False}
+                piece = Piece(path, tensor, tensor.shape, origin)
+            else:
+                is_buffer = tensor.data_ptr() in self._buffers
+                piece = Piece(path, tensor.detach(), tensor.shape, origin, is_buffer=is_buffer)
+        if is_wrapper(piece.data):
+            piece = piece._replace(data=_pickled(piece.data, dotted(path)))
+        elif tensor is value:
             piece = piece._replace(data=self._copy(piece.data, dotted(path)))
         name = self._add(piece)
         self._tensor_names.append(name)
@@ -163,9 +191,18 @@ class Snapshot:
             return memory.copy_(tensor)
 
 
+def _pickled(tensor: torch.Tensor, name: str) -> Pickled:
+    try:
+        Saver(file := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(tensor)
+    except UnsavableValueError as error:
+        raise UnsavableValueError(f"in {name!r}, {error.cause}") from error
+    return Pickled(file.getvalue(), tensor.shape, tensor.dtype)
+
+
 def _shard(tensor: DTensor, path: KeyPath) -> Piece:
     local = tensor.to_local().detach()
-    if any(kind.is_partial() for kind in tensor.placements) or not _is_dense(local):
+    is_storable = _is_dense(local) or (is_wrapper(local) and not local.is_meta)
+    if any(kind.is_partial() for kind in tensor.placements) or not is_storable:
         raise UnsavableValueError(
             f"{dotted(path)!r} is a DTensor that is partial, or whose shard is not dense with data"
         )
@@ -178,10 +215,15 @@ def _shard(tensor: DTensor, path: KeyPath) -> Piece:
 
 
 def _identity(value: Any) -> Any:
-    if type(value) is DTensor or views.is_numpy(value) or not value.numel():
+    if views.is_numpy(value) or views.wraps_tensors(value) or not value.numel():
         return id(value)
     view = value.data_ptr(), value.shape, value.stride(), value.is_conj(), value.is_neg()
     return *view, value.dtype, value.device, type(value), value.requires_grad
+
+
+def _has_a_name(value: Any) -> bool:
+    """Whether it is stored as a tensor of the folder, where any reader finds it."""
+    return _is_dense(value) or (is_wrapper(value) and value.numel() > 0 and not value.is_meta)
 
 
 def _is_dense(value: Any) -> bool:
@@ -196,20 +238,12 @@ def _is_dense(value: Any) -> bool:
     )
 
 
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    return type(value) in _SCALARS or (
-        type(value) in (list, tuple)
-        and depth < 8
-        and all(_is_plain(member, depth + 1) for member in value)
-    )
-
-
 def _steps(container: Any) -> list[str | int]:
     """Each member's step in a path. The keys 0 and "0" get different ones."""
     if not isinstance(container, dict):
         return list(range(len(container)))
     steps: dict[str | int, None] = {}
-    for step in map(str, container):
+    for step in map(names.key_text, container):
         while step in steps:
             step += "#"
         steps[step] = None
@@ -218,16 +252,3 @@ def _steps(container: Any) -> list[str | int]:
 
 def is_container(value: Any) -> bool:
     return isinstance(value, dict) or type(value) in (list, tuple)
-
-
-def with_members(container: Any, members: list[Any]) -> Any:
-    """A copy keeps a dict's class and its attributes, such as a module's `_metadata`."""
-    old = container.values() if isinstance(container, dict) else container
-    if all(new is member for new, member in zip(members, old, strict=True)):
-        return container
-    if not isinstance(container, dict):
-        return type(container)(members)
-    changed = copy.copy(container)
-    for key, member in zip(container, members, strict=True):
-        changed[key] = member
-    return changed

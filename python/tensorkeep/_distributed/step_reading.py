@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from tensorkeep._checkpoint import names, unbuilt
+from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpointer import reading, step_folders
 from tensorkeep._checkpointer.step_folders import dotted
 from tensorkeep._distributed import live
 from tensorkeep._distributed.ranks import Ranks
-from tensorkeep._distributed.resharding import Region, Resharder
+from tensorkeep._distributed.resharding import Region, Resharder, cut
 from tensorkeep._errors import CorruptCheckpointError, IncompatibleError
 
 
@@ -64,7 +66,8 @@ class _Folder:
             raise IncompatibleError(
                 f"it has layout {manifest['layout']}; upgrade tensorkeep to resume it"
             )
-        self._tensors = checkpoint.tensors
+        self._checkpoint = checkpoint
+        self._tensors: dict[str, Any] = dict(checkpoint.tensors)
         self._trusted = options["trusted"]
         self._own = set(manifest["own"])
         self._world_size: int = manifest["world_size"]
@@ -75,7 +78,9 @@ class _Folder:
         generators = self._file(dotted(step_folders.GENERATORS)) if self._is_same_job else {}
         contents = Contents(self._world_size, {}, generators, [], [], [])
         resharder = Resharder(templates, self._tensor)
-        for key, entry in self._file(dotted(step_folders.INDEX)).items():
+        index = self._file(dotted(step_folders.INDEX))
+        self._find_subclasses(n for entry in index.values() for n in entry.get("subclasses", ()))
+        for key, entry in index.items():
             differing = self._own.intersection([entry["name"], *entry["tensors"]])
             if not self._is_same_job:
                 if entry["is_bound"] or differing.difference(entry["buffers"]):
@@ -87,21 +92,33 @@ class _Folder:
             contents.entries[key] = resharder.entry(key, self._file(entry["name"]))
         return contents
 
+    def _find_subclasses(self, wrapped: Iterable[str]) -> None:
+        """The checkpoint lists only the tensors inside them."""
+        if wanted := set(map(self._stored_name, wrapped)):
+            self._tensors |= names.walk(self._checkpoint.tree, lambda _: False, whole=wanted)
+
     def _is_weight(self, name: str) -> bool:
         """An object of the user's own class may have a model in it."""
         tensor = None if name in self._own else self._stored(name)
-        return tensor is not None and tensor.ndim > 1 and tensor.dtype.is_floating_point
+        if not isinstance(tensor, LazyTensor):
+            return tensor is not None
+        return tensor.ndim > 1 and bool(tensor.dtype.is_floating_point)
+
+    def _stored_name(self, name: str) -> str:
+        return dotted(step_folders.own_path(self._rank, name)) if name in self._own else name
 
     def _stored(self, name: str) -> Any:
-        if name in self._own:
-            name = dotted(step_folders.own_path(self._rank, name))
+        name = self._stored_name(name)
         if name not in self._tensors:
             raise CorruptCheckpointError("it is missing", tensor=name)
         return self._tensors[name]
 
     def _tensor(self, name: str, region: Region = ()) -> torch.Tensor:
         stored = self._stored(name)
-        tensor: torch.Tensor = (stored if name in self._own else stored[region]).to_torch()
+        if not isinstance(stored, LazyTensor):
+            unbuilt.refuse(unbuilt.unbuilt_in(stored))
+        part = cut(name, stored, () if name in self._own else region)
+        tensor: torch.Tensor = part.to_torch() if isinstance(part, LazyTensor) else part
         return tensor
 
     def _file(self, name: str) -> Any:

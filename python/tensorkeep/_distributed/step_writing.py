@@ -20,7 +20,7 @@ from tensorkeep._checkpoint.saving import Saver
 from tensorkeep._checkpointer import step_folders
 from tensorkeep._checkpointer.step_folders import dotted
 from tensorkeep._distributed.ranks import Ranks
-from tensorkeep._distributed.snapshot import Piece
+from tensorkeep._distributed.snapshot import Pickled, Piece
 from tensorkeep._distributed.writer import Writer, Written
 
 
@@ -95,6 +95,8 @@ class _Planner(DefaultSavePlanner):
         piece = self._pieces[write_item.index.fqn]
         if isinstance(piece.data, torch.Tensor):
             return piece.data
+        if isinstance(piece.data, Pickled):
+            return io.BytesIO(piece.data.zipped)
         Saver(file := io.BytesIO()).save_unreported(piece.data)
         return file
 

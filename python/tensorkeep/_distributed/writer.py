@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import os
 import pickle
+import sys
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from tensorkeep._checkpoint import dcp_structure
 from tensorkeep._checkpoint.dcp_files import METADATA, ItemWriter, Saved
+from tensorkeep._checkpoint.dcp_structure import Notes
 from tensorkeep._checkpoint.files import Path
 from tensorkeep._checkpoint.reading import without_collection
 from tensorkeep._checkpoint.reducer import Reducer
-from tensorkeep._checkpoint.views import view_of
+from tensorkeep._checkpoint.subclasses import is_wrapper
+from tensorkeep._checkpoint.views import is_torch, view_of
 from tensorkeep._distributed.location import InFolder, finished
-from tensorkeep._errors import UnsavableValueError
-from tensorkeep._native import Progress
+from tensorkeep._errors import LimitExceededError, UnsavableValueError
+from tensorkeep._native import Progress, TensorView
 from tensorkeep.metrics._library import report, report_transfer
+
+_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
 
 class Written(NamedTuple):
@@ -39,6 +46,10 @@ class Written(NamedTuple):
         stored = sum(result.size_in_bytes for result in self.results)
         if self.is_transformed and stored:
             report("save.compression.ratio", self.nbytes / stored)
+
+
+class _SubclassResult(WriteResult):
+    """Tells the coordinator that a tensor's item holds a wrapper subclass."""
 
 
 class Writer(InFolder, StorageWriter):
@@ -56,6 +67,7 @@ class Writer(InFolder, StorageWriter):
         self._items = ItemWriter(transforms, durable)
         self._rank = 0
         self._metadata_name = METADATA
+        self._notes = Notes()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._rank = kwargs.get("rank", 0)
@@ -75,10 +87,15 @@ class Writer(InFolder, StorageWriter):
                 f"{self._folder} holds a checkpoint, which ranks that save with "
                 "use_collectives=False cannot replace all at once; save to a new folder"
             )
-        return plan
+        return dataclasses.replace(plan, storage_data=_notes_of_this_save())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
+        self._notes = Notes()
+        # Most ranks send the same bytes.
+        for pickled in dict.fromkeys(plan.storage_data for plan in plans):
+            if isinstance(pickled, bytes):
+                self._notes.update(pickle.loads(pickled))
+        return [dataclasses.replace(plan, storage_data=None) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         start = time.monotonic()
@@ -94,27 +111,57 @@ class Writer(InFolder, StorageWriter):
         values = [_item(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
         reducer, progress = Reducer(keep_numpy=True, keep_storages=True), Progress()
         locations = self._items.write(self._folder, self._rank, values, reducer, progress)
-        results = [
-            WriteResult(
-                item.index, length, filesystem._StorageInfo(file, offset, length, applied or None)
+        results = []
+        for item, value, location in zip(plan.items, values, locations, strict=True):
+            file, offset, length, applied = location
+            is_usual = item.type == WriteItemType.BYTE_IO or isinstance(value, TensorView)
+            place = filesystem._StorageInfo(file, offset, length, applied or None)
+            results.append(
+                (WriteResult if is_usual else _SubclassResult)(item.index, length, place)
             )
-            for item, (file, offset, length, applied) in zip(plan.items, locations, strict=True)
-        ]
         return Written(results, progress.done, any(place.descriptors for place in locations))
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {item.index: item.storage_data for rank in results for item in rank}
         metadata.storage_meta = metadata.storage_meta or self.storage_meta()
         metadata.version = "1.0.0"
+        # A planner that does not flatten has no paths for the notes to refer to.
+        tables = self._notes.tables() if isinstance(metadata.planner_data, dict) else {}
+        wrapped = {i.index.fqn for rank in results for i in rank if type(i) is _SubclassResult}
+        tables |= {"subclasses": sorted(wrapped)} if wrapped else {}
+        vars(metadata).pop(dcp_structure.ATTRIBUTE, None)
+        if tables:
+            setattr(metadata, dcp_structure.ATTRIBUTE, tables)
         files = {place.relative_path for place in metadata.storage_data.values()}
         with without_collection():
             pickled = pickle.dumps(metadata)
         self._items.commit(self._folder, pickled, files, self._metadata_name)
 
 
+def _notes_of_this_save() -> bytes | None:
+    """The pickled notes on the state dict that `dcp.save` was given, if that is the caller.
+
+    torch's planner has made text of its keys before a writer is called, so only the calling frame
+    still has them. Without that frame the folder is as torch's own.
+    """
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != _SAVER:
+        frame = frame.f_back
+    state = frame.f_locals.get("state_dict") if frame else None
+    if not isinstance(state, Mapping):
+        return None
+    try:
+        dcp_structure.flatten(state, is_torch, notes := Notes())
+    except LimitExceededError:
+        return None
+    return pickle.dumps(notes) if notes.keys or notes.counters or notes.empty_dicts else None
+
+
 def _item(name: str, data: Any) -> Any:
     if isinstance(data, io.BytesIO):
         return Saved(data.getvalue())
+    if is_wrapper(data) and not data.is_meta:
+        return data.detach().cpu()
     view = view_of(data.detach())
     if view is None or not view.has_data:
         raise UnsavableValueError(f"cannot save {name!r}: it is not a dense tensor with data")

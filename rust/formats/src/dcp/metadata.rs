@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use tensorkeep_kernels::{DType, crc32};
 use tensorkeep_pickle::{self as pickle, Graph, Id};
 
+use super::notes::{self, Notes};
 use crate::error::{corrupt, over_limit};
 use crate::tensor::Dimensions;
 use crate::torch::{count, dimensions, dtype};
@@ -36,15 +37,30 @@ pub enum Step {
     Position(usize),
 }
 
+impl Step {
+    /// The memory that it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + if let Step::Key(key) = self {
+                key.len()
+            } else {
+                0
+            }
+    }
+}
+
 #[derive(Default)]
 pub struct Saved {
     /// What each metadata file says of each name.
     pub values: IndexMap<String, Vec<SavedValue>>,
     /// Where each flat name sits in the nested state.
     pub paths: HashMap<String, Vec<Step>>,
+    pub notes: Notes,
+    /// Whether torch wrote any of the metadata, which then has no notes.
+    pub is_foreign: bool,
 }
 
-fn malformed(what: &str) -> Error {
+pub fn malformed(what: &str) -> Error {
     corrupt!("the metadata is malformed: {what} cannot be read")
 }
 
@@ -72,10 +88,12 @@ fn unsealed(bytes: &[u8]) -> Result<&[u8]> {
 type Places<'a> = HashMap<(&'a str, Option<Dimensions>), Id>;
 
 impl Saved {
-    /// Merges one metadata file in.
-    pub fn add(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Merges one metadata file in. `tree` is the graph that the values will be added to.
+    pub fn add(&mut self, bytes: &[u8], tree: &mut Graph) -> Result<()> {
+        let pickled = unsealed(bytes)?;
+        self.is_foreign |= pickled.len() == bytes.len();
         let mut graph = Graph::default();
-        let (root, _) = pickle::read(&mut graph, unsealed(bytes)?)?;
+        let (root, _) = pickle::read(&mut graph, pickled)?;
         let graph = &graph;
         let table = |name| {
             graph
@@ -106,30 +124,37 @@ impl Saved {
             let value = value(graph, name, described, &mut places)?;
             self.values.entry(name.into()).or_default().push(value);
         }
-        for &(name, path) in table("planner_data").unwrap_or_default() {
-            let step = |&step: &Id| {
-                text(graph, step)
-                    .map(|key| Step::Key(key.into()))
-                    .or(count(graph, step).map(Step::Position))
-            };
-            let steps = graph.sequence(path).unwrap_or_default();
-            if steps.len() > 256 {
-                return Err(over_limit!(
-                    "a value is nested {} deep; the limit is 256",
-                    steps.len()
-                ));
-            }
-            if let (Some(name), Some(path)) = (text(graph, name), steps.iter().map(step).collect())
-            {
+        for &(name, steps) in table("planner_data").unwrap_or_default() {
+            if let (Some(name), Some(path)) = (text(graph, name), path(graph, steps)?) {
                 self.paths.insert(name.into(), path);
             }
         }
-        Ok(())
+        match graph.attribute(root, notes::ATTRIBUTE) {
+            Some(notes) => self.notes.add(graph, notes, tree),
+            None => Ok(()),
+        }
     }
 }
 
+/// `None` if a step is neither a key nor a position.
+pub fn path(graph: &Graph, id: Id) -> Result<Option<Vec<Step>>> {
+    let step = |&step: &Id| {
+        text(graph, step)
+            .map(|key| Step::Key(key.into()))
+            .or(count(graph, step).map(Step::Position))
+    };
+    let steps = graph.sequence(id).unwrap_or_default();
+    if steps.len() > 256 {
+        return Err(over_limit!(
+            "a value is nested {} deep; the limit is 256",
+            steps.len()
+        ));
+    }
+    Ok(steps.iter().map(step).collect())
+}
+
 /// Strings are copied for each use, so one shared and huge one must not get that far.
-fn text(graph: &Graph, id: Id) -> Option<&str> {
+pub fn text(graph: &Graph, id: Id) -> Option<&str> {
     graph.str(id).filter(|text| text.len() <= 4096)
 }
 

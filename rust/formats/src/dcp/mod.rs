@@ -2,8 +2,10 @@
 
 mod item;
 mod metadata;
+mod notes;
 mod replicas;
 mod single;
+mod subclasses;
 mod tree;
 
 use std::sync::Arc;
@@ -18,7 +20,7 @@ use crate::error::corrupt;
 use crate::open::{Found, read_file};
 use crate::source::Folder;
 use crate::tensor::{Chunk, Joined};
-use crate::{Contents, Format, Layout, Result, Storage, Tensor};
+use crate::{Contents, ErrorKind, Format, Layout, Result, Storage, Tensor};
 
 /// Where Lightning keeps everything but model and optimizer state.
 const LIGHTNING_EXTRAS: &str = "meta.pt";
@@ -38,18 +40,35 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
     for name in metadata_files(names)? {
         let file = folder.open(name)?;
         saved
-            .add(&file.read_all()?)
+            .add(&file.read_all()?, &mut contents.graph)
             .map_err(|error| error.in_file(file.name()))?;
     }
     let extras = folder
         .has(LIGHTNING_EXTRAS)
         .then(|| folder.open(LIGHTNING_EXTRAS))
         .transpose()?;
+    if saved.is_foreign {
+        let wrapped = saved
+            .values
+            .iter()
+            .filter(|(_, values)| subclasses::looks_like_one(&mut folder, &values[0]));
+        saved
+            .notes
+            .subclasses
+            .extend(wrapped.map(|(name, _)| name.clone()));
+    }
     let mut items = Items::new(folder, contents);
-    let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len());
-    for (name, values) in saved.values {
+    saved.notes.fit_among(saved.paths.values());
+    let mut empty_dicts = saved.notes.empty_dicts.iter().peekable();
+    let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len(), &saved.notes);
+    for (position, (name, values)) in saved.values.into_iter().enumerate() {
+        while let Some((_, path)) = empty_dicts.next_if(|(before, _)| *before <= position) {
+            tree.insert_empty_dict(&mut contents.graph, path);
+        }
+        let is_subclass = saved.notes.subclasses.contains(&name);
         let values = replicas::reconcile(&mut items, &name, values)?.into_iter();
-        let leaves = values.map(|value| read_value(contents, &mut items, &name, value));
+        let leaves =
+            values.map(|value| read_value(contents, &mut items, &name, value, is_subclass));
         // Where the ranks saved different values, none is dropped: they become a list.
         let leaf = match leaves.collect::<Result<Vec<_>>>()? {
             leaves if leaves.len() == 1 => leaves[0],
@@ -61,6 +80,9 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
             saved.paths.get(&name).map(Vec::as_slice),
             leaf,
         )?;
+    }
+    for (_, path) in empty_dicts {
+        tree.insert_empty_dict(&mut contents.graph, path);
     }
     // Each item was held to the demand for encryption, which proves nothing if there are none.
     contents.access.admit(items.has_located_any())?;
@@ -115,6 +137,7 @@ fn read_value(
     items: &mut Items,
     name: &str,
     value: SavedValue,
+    is_subclass: bool,
 ) -> Result<Id> {
     let (dtype, shape, saved_chunks) = match value {
         SavedValue::Object(place) => return items.locate(name, place)?.read_object(contents),
@@ -124,6 +147,17 @@ fn read_value(
             chunks,
         } => (dtype, shape, chunks),
     };
+    if is_subclass && !saved_chunks.is_empty() {
+        match subclasses::read(contents, items, name, &shape, &saved_chunks) {
+            // As for a dense tensor, damage is an error only for those who read this one.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::Corrupt(_) | ErrorKind::Checksum { .. }
+                ) => {}
+            outcome => return outcome,
+        }
+    }
     let (layout, mut chunks) = (Layout::row_major(shape)?, Vec::new());
     for (region, place) in saved_chunks {
         let size = region

@@ -2,13 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorkeep_pickle::{Graph, Id, Items, Node};
+use tensorkeep_pickle::{Construction, Graph, Id, Items, Node, Object};
 
 use super::metadata::Step;
+use super::notes::Notes;
 use crate::Result;
 use crate::error::corrupt;
 
-pub struct Tree {
+pub struct Tree<'a> {
+    notes: &'a Notes,
     root: Id,
     children: HashMap<(Id, Step), Id>,
     leaves: HashSet<Id>,
@@ -16,10 +18,11 @@ pub struct Tree {
     padding_left: usize,
 }
 
-impl Tree {
-    pub fn new(graph: &mut Graph, value_count: usize) -> Self {
+impl<'a> Tree<'a> {
+    pub fn new(graph: &mut Graph, value_count: usize, notes: &'a Notes) -> Self {
         let root = graph.add(Node::Dict(Vec::new()));
         Self {
+            notes,
             root,
             children: HashMap::new(),
             leaves: HashSet::new(),
@@ -57,7 +60,7 @@ impl Tree {
                 Some(Step::Position(_)) => graph.add(Node::List(Items::new())),
                 None => leaf,
             };
-            self.attach(graph, parent, step, child)
+            self.attach(graph, parent, &path[..=depth], child)
                 .ok_or_else(conflict)?;
             self.children.insert(place, child);
             parent = child;
@@ -66,10 +69,29 @@ impl Tree {
         Ok(())
     }
 
-    fn attach(&mut self, graph: &mut Graph, parent: Id, step: &Step, child: Id) -> Option<()> {
-        let key = match step {
-            Step::Key(key) => graph.add_str(key),
-            Step::Position(position) => graph.add_int(*position as i64),
+    /// Does nothing if the dict is there already: another rank may have had values in it.
+    pub fn insert_empty_dict(&mut self, graph: &mut Graph, path: &[Step]) {
+        if !path.is_empty() {
+            let dict = graph.add(Node::Dict(Vec::new()));
+            _ = self.insert(graph, "", Some(path), dict);
+            self.leaves.remove(&dict);
+        }
+    }
+
+    /// `path` leads to the child.
+    fn attach(&mut self, graph: &mut Graph, parent: Id, path: &[Step], child: Id) -> Option<()> {
+        let step = path.last()?;
+        let key = match (self.notes.keys.get(path), step) {
+            (Some(&key), _) => key,
+            (None, Step::Key(key)) => graph.add_str(key),
+            (None, Step::Position(position)) => graph.add_int(*position as i64),
+        };
+        let child = if self.notes.counters.contains(path) && matches!(graph[child], Node::Dict(_)) {
+            let class = graph.add_global("collections", "Counter");
+            let args = graph.add_tuple(vec![child]);
+            graph.add(Object::new(Construction::Call, class, args))
+        } else {
+            child
         };
         match (&mut graph[parent], step) {
             (Node::Dict(entries), _) => entries.push((key, child)),

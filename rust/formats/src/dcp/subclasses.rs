@@ -1,0 +1,73 @@
+//! Tensors of wrapper subclasses, such as torchao's. The metadata describes one as it does a dense
+//! tensor, but each of its items is a pickled object that holds other tensors.
+
+use std::io::Read;
+use std::ops::Range;
+
+use tensorkeep_pickle::{Id, Node};
+use tensorkeep_transform::descriptor;
+
+use super::item::Items;
+use super::metadata::{Place, SavedValue};
+use super::single::check_tiling;
+use crate::source::Folder;
+use crate::{Contents, Result};
+
+/// An item's pickle comes first in its zip, and names the function that rebuilds it at once.
+const HEAD_SIZE: u64 = 320;
+const REBUILDS_DENSE: &[u8] = b"\n_rebuild_tensor";
+
+/// Looks at the start of the first item, since torch's own metadata does not tell.
+pub fn looks_like_one(folder: &mut Folder, value: &SavedValue) -> bool {
+    let SavedValue::Tensor { chunks, .. } = value else {
+        return false;
+    };
+    let head = chunks.first().and_then(|(_, place)| head(folder, place));
+    head.is_some_and(|head| {
+        let mut windows = head.windows(REBUILDS_DENSE.len());
+        head.starts_with(b"PK\x03\x04") && !windows.any(|window| window == REBUILDS_DENSE)
+    })
+}
+
+fn head(folder: &mut Folder, place: &Place) -> Option<Vec<u8>> {
+    let file = folder.open(&place.file).ok()?;
+    let item = file.slice(place.offset, place.length).ok()?;
+    match &place.transforms[..] {
+        [] => item.read_prefix(HEAD_SIZE).ok(),
+        [only] if descriptor::without_minor(only) == descriptor::ZSTD => {
+            let (decoder, mut head) = (zstd::Decoder::new(item.reader()).ok()?, Vec::new());
+            decoder.take(HEAD_SIZE).read_to_end(&mut head).ok()?;
+            Some(head)
+        }
+        _ => None,
+    }
+}
+
+/// The saved object. Only its class can join shards, so those become a dict by their offsets.
+pub fn read(
+    contents: &mut Contents,
+    items: &mut Items,
+    name: &str,
+    shape: &[usize],
+    chunks: &[(Vec<Range<usize>>, Place)],
+) -> Result<Id> {
+    let corner =
+        |region: &[Range<usize>]| -> Vec<_> { region.iter().map(|range| range.start).collect() };
+    let mut chunks: Vec<_> = chunks.iter().collect();
+    chunks.sort_by_cached_key(|(region, _)| corner(region));
+    chunks.dedup_by_key(|(region, _)| region);
+    let regions = chunks.iter().map(|(region, _)| region.clone());
+    check_tiling(name, shape, regions.collect())?;
+    let mut shards = Vec::new();
+    for (region, place) in &chunks {
+        let shard = items.locate(name, place.clone())?.read_object(contents)?;
+        if chunks.len() == 1 {
+            return Ok(shard);
+        }
+        let graph = &mut contents.graph;
+        let offsets = corner(region).into_iter();
+        let offsets: Vec<_> = offsets.map(|start| graph.add_int(start as i64)).collect();
+        shards.push((graph.add_tuple(offsets), shard));
+    }
+    Ok(contents.graph.add(Node::Dict(shards)))
+}
