@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Any
 
@@ -32,6 +33,14 @@ def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any]
 
 
 def copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
+    if sys.modules.get("torch") is None:
+        return _copy_into(pairs, loader)
+    from tensorkeep._storage.holding import write_held
+
+    return write_held((target for _, target in pairs), lambda: _copy_into(pairs, loader))
+
+
+def _copy_into(pairs: list[tuple[Any, Any]], loader: Loader) -> None:
     direct, on_cuda = [], []
     for value, target in pairs:
         view: Any = flat.dense_view(value)

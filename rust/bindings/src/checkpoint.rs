@@ -1,6 +1,7 @@
 //! Checkpoints: the private half of `tk.open`, `tk.load` and `tk.save`.
 
 mod bulk;
+mod casting;
 mod dcp;
 mod draft;
 pub mod error;
@@ -15,10 +16,12 @@ mod view;
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    error::import_classes(module.py());
     module.add_class::<view::TensorView>()?;
     module.add_class::<opened::OpenedFile>()?;
     module.add_class::<draft::Draft>()?;
     series::register(module)?;
+    casting::register(module)?;
     dcp::register(module)?;
     on_cuda::register(module)?;
     bulk::register(module)

@@ -1,10 +1,11 @@
 //! CUDA's errors in Python, and the device and stream that the caller is working on.
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use tensorkeep_cuda::{Device, Error, Stream};
 
 use crate::storage::error;
+
+use crate::once::Imported;
 
 const GLUE: &str = "tensorkeep._storage.cuda";
 
@@ -27,12 +28,9 @@ impl<T> OrRaise<T> for Result<T, Error> {
 
 /// The device with this index, or else the caller's current one.
 pub fn device(py: Python<'_>, index: Option<usize>) -> PyResult<Device> {
-    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static CURRENT: Imported = Imported::new(GLUE, "current_device");
     let index = match index {
-        None => CURRENT
-            .import(py, GLUE, "current_device")?
-            .call0()?
-            .extract()?,
+        None => CURRENT.get(py)?.call0()?.extract()?,
         index => index,
     };
     // The first call starts the driver, which takes a while.
@@ -42,10 +40,8 @@ pub fn device(py: Python<'_>, index: Option<usize>) -> PyResult<Device> {
 
 /// The stream on which the caller queues work for `device`.
 pub fn stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
-    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let handle = CURRENT
-        .import(py, GLUE, "current_stream")?
-        .call1((device.ordinal(),))?;
+    static CURRENT: Imported = Imported::new(GLUE, "current_stream");
+    let handle = CURRENT.get(py)?.call1((device.ordinal(),))?;
     // SAFETY: it is the default stream or one of torch's, which are never destroyed.
     Ok(unsafe { Stream::from_handle(device, handle.extract()?) })
 }

@@ -2,10 +2,12 @@
 
 use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::DType;
+
+use crate::once::Imported;
 
 /// torch's other names for dtypes.
 const ALIASES: [(&str, DType); 9] = [
@@ -97,23 +99,21 @@ impl PyDType {
 
 /// The one Python object that stands for `dtype`.
 pub fn to_python(py: Python<'_>, dtype: DType) -> Py<PyDType> {
-    static SINGLETONS: PyOnceLock<Vec<Py<PyDType>>> = PyOnceLock::new();
+    static SINGLETONS: OnceBox<Vec<Py<PyDType>>> = OnceBox::new();
     let create = |dtype| Py::new(py, PyDType(dtype)).expect("dtypes are created on import");
-    SINGLETONS.get_or_init(py, || DType::ALL.map(create).into())[dtype as usize].clone_ref(py)
+    SINGLETONS.get_or_init(|| Box::new(DType::ALL.map(create).into()))[dtype as usize].clone_ref(py)
 }
 
 /// The dtype meant by one of ours, torch's or NumPy's, or by a name.
 pub fn from_python(obj: &Bound<'_, PyAny>) -> PyResult<DType> {
-    static FOREIGN_NAME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static FOREIGN_NAME: Imported = Imported::new("tensorkeep._dtypes", "foreign_name");
     if let Ok(dtype) = obj.cast::<PyDType>() {
         return Ok(dtype.get().0);
     }
     let name = if obj.is_instance_of::<PyString>() {
         obj.clone()
     } else {
-        FOREIGN_NAME
-            .import(obj.py(), "tensorkeep._dtypes", "foreign_name")?
-            .call1((obj,))?
+        FOREIGN_NAME.get(obj.py())?.call1((obj,))?
     };
     let name = name.extract::<&str>()?;
     from_name(name).ok_or_else(|| PyTypeError::new_err(format!("unsupported dtype '{name}'")))

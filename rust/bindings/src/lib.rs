@@ -11,6 +11,7 @@ mod dtype;
 mod interrupt;
 mod loader;
 mod memory;
+mod once;
 mod storage;
 mod threads;
 mod transform;
@@ -20,7 +21,8 @@ use pyo3::prelude::*;
 #[global_allocator]
 static ALLOCATOR: tensorkeep_buffer::HugePageAllocator = tensorkeep_buffer::HugePageAllocator;
 
-#[pymodule]
+// Borrowed torch memory and several tables are guarded by the GIL alone.
+#[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     tensorkeep_kernels::check_environment()
         .map_err(|cause| pyo3::exceptions::PyValueError::new_err(cause.to_string()))?;

@@ -2,6 +2,7 @@
 
 mod borrow;
 mod format;
+mod hold;
 
 use std::ffi::{CString, c_int};
 use std::ptr::null_mut;
@@ -13,6 +14,7 @@ use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
 pub use borrow::{Borrowed, TorchAnchor, borrow, borrow_bytes};
+pub use hold::{Hold, follow_moves};
 
 /// Owns a buffer and exposes it through the buffer protocol.
 ///
@@ -111,5 +113,6 @@ fn empty_cache(py: Python<'_>) -> PyResult<()> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Memory>()?;
+    module.add_function(wrap_pyfunction!(hold::call_holding, module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, module)?)
 }

@@ -20,12 +20,7 @@ impl Pages {
     pub(crate) fn fresh(len: usize) -> Option<Self> {
         let capacity = capacity_for(len)?;
         cache::make_room(capacity);
-        let mapping = Mapping::anonymous(capacity, HUGE_PAGE)
-            .or_else(|_| {
-                cache::release_cached();
-                Mapping::anonymous(capacity, HUGE_PAGE)
-            })
-            .ok()?;
+        let mapping = map_anonymous(capacity)?;
         #[cfg(target_os = "linux")]
         // SAFETY: this advice keeps the contents. It fails harmlessly without huge pages.
         let _ = unsafe { mapping.advise(rustix::mm::Advice::LinuxHugepage) };
@@ -96,6 +91,15 @@ impl Drop for Pages {
             cache::give(mapping);
         }
     }
+}
+
+/// New pages, for which the cache is emptied if need be.
+pub(crate) fn map_anonymous(capacity: usize) -> Option<Mapping> {
+    let map = || Mapping::anonymous(capacity, HUGE_PAGE).ok();
+    map().or_else(|| {
+        cache::release_cached();
+        map()
+    })
 }
 
 fn tolerated_waste(len: usize) -> usize {

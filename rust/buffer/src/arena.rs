@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::anonymous::HUGE_PAGE;
+use crate::anonymous::{HUGE_PAGE, map_anonymous};
 use crate::mapping::Mapping;
 use crate::{AllocError, Buffer};
 
@@ -39,7 +39,7 @@ fn map(len: usize) -> Result<Mapping, AllocError> {
     let mapping = len
         .checked_add(len / 16 + 1)
         .and_then(|padded| padded.checked_next_multiple_of(HUGE_PAGE))
-        .and_then(|capacity| Mapping::anonymous(capacity, HUGE_PAGE).ok())
+        .and_then(map_anonymous)
         .ok_or(AllocError { size: len })?;
     #[cfg(target_os = "linux")]
     for advice in [

@@ -1,5 +1,6 @@
 //! A shared range of bytes.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -16,7 +17,7 @@ pub struct Buffer {
     ptr: NonNull<u8>,
     len: usize,
     writable: bool,
-    _owner: Arc<dyn Send + Sync>,
+    owner: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the pointer is valid while the owner lives, and the owner is `Send + Sync`.
@@ -40,7 +41,7 @@ impl Buffer {
             ptr: NonNull::new(ptr.cast_mut()).unwrap_or(crate::buffer_mut::DANGLING),
             len,
             writable,
-            _owner: Arc::new(owner),
+            owner: Arc::new(owner),
         }
     }
 
@@ -97,9 +98,14 @@ impl Buffer {
     /// The same memory, which also keeps `guard` alive.
     pub fn with_guard(self, guard: impl Send + Sync + 'static) -> Self {
         Self {
-            _owner: Arc::new((self._owner, guard)),
+            owner: Arc::new((self.owner, guard)),
             ..self
         }
+    }
+
+    /// What keeps the memory alive, if it is a `T`.
+    pub fn owner<T: Any>(&self) -> Option<&T> {
+        self.owner.downcast_ref()
     }
 
     /// Whether the two buffers have an address in common.

@@ -2,10 +2,13 @@
 //!
 //! The system may take cached pages back whenever it needs memory. The cache is bounded twice: by
 //! [`LIMIT`], and so that cached and live buffers together never exceed the most that were live.
+//! A process whose address space is limited keeps nothing.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::process::{Resource, getrlimit};
 
 use crate::fork::PerProcess;
 use crate::mapping::Mapping;
@@ -82,9 +85,20 @@ pub(crate) fn take(lengths: RangeInclusive<usize>) -> Option<Mapping> {
     revive(&mapping).is_ok().then_some(mapping)
 }
 
+/// Whether mappings count against a limit. The system never takes them back to stay under one, so
+/// what we kept would make other libraries' allocations fail.
+pub(crate) fn is_address_space_limited() -> bool {
+    [Resource::As, Resource::Data]
+        .into_iter()
+        .any(|resource| getrlimit(resource).current.is_some())
+}
+
 /// Takes a mapping that is no longer in use.
 pub(crate) fn give(mapping: Mapping) {
     count_freed(mapping.len());
+    if is_address_space_limited() {
+        return release_cached();
+    }
     if mapping.len() > LIMIT || retire(&mapping).is_err() {
         return;
     }

@@ -1,8 +1,14 @@
-//! Global state that survives `fork`.
+//! State that survives `fork`.
+//!
+//! A child inherits every lock as it was, without the thread that would release it. So a lock that
+//! outlives one call is a [`PerProcess`], and a value that is set once is a [`OnceBox`], which has
+//! no lock.
 
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use once_cell::race::OnceBox;
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 static FORKS: AtomicU64 = AtomicU64::new(0);
@@ -36,11 +42,12 @@ fn watch() {
     }
 }
 
-/// A `static` mutex whose value starts afresh in a forked child.
+/// A mutex that a forked child never finds locked.
 ///
-/// The inherited value is leaked: its lock may be held by a thread that the child does not have.
+/// The child gets a new mutex and leaks the old one, which a thread that it lacks may hold.
 pub struct PerProcess<T> {
     current: AtomicPtr<Instance<T>>,
+    inherits: bool,
     value: PhantomData<Mutex<T>>,
 }
 
@@ -49,40 +56,101 @@ struct Instance<T> {
     value: Mutex<T>,
 }
 
+impl<T> Instance<T> {
+    fn lock(&self) -> MutexGuard<'_, T> {
+        self.value.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 impl<T: Default> PerProcess<T> {
-    #[allow(clippy::new_without_default)]
+    /// A child starts with the default value.
     pub const fn new() -> Self {
         Self {
             current: AtomicPtr::new(std::ptr::null_mut()),
+            inherits: false,
             value: PhantomData,
         }
     }
 
-    pub fn lock(&'static self) -> MutexGuard<'static, T> {
+    /// A child keeps its parent's value, unless that was locked at the fork.
+    pub const fn inheriting() -> Self {
+        let mut this = Self::new();
+        this.inherits = true;
+        this
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
         let generation = generation();
         loop {
             let seen = self.current.load(SeqCst);
-            // SAFETY: a published instance is never freed.
-            if let Some(instance) = unsafe { seen.as_ref() }
-                && instance.generation == generation
-            {
-                return instance
-                    .value
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: a published instance is not freed while `self` is borrowed.
+            let known = unsafe { seen.as_ref() };
+            if let Some(instance) = known.filter(|known| known.generation == generation) {
+                return instance.lock();
             }
             let fresh = Box::into_raw(Box::new(Instance {
                 generation,
                 value: Mutex::default(),
             }));
-            if self
-                .current
-                .compare_exchange(seen, fresh, SeqCst, SeqCst)
-                .is_err()
-            {
-                // SAFETY: another thread won, so `fresh` was never published.
-                drop(unsafe { Box::from_raw(fresh) });
+            // SAFETY: it is freed below only after this guard, and otherwise it is published.
+            let mut value = unsafe { &*fresh }.lock();
+            let published = self.current.compare_exchange(seen, fresh, SeqCst, SeqCst);
+            if published.is_ok() {
+                let parents = known.filter(|_| self.inherits);
+                if let Some(mut old) = parents.and_then(|old| old.value.try_lock().ok()) {
+                    std::mem::swap(&mut *value, &mut *old);
+                }
+                return value;
             }
+            drop(value);
+            // SAFETY: another thread won, so `fresh` was never published.
+            drop(unsafe { Box::from_raw(fresh) });
         }
+    }
+}
+
+impl<T: Default> Default for PerProcess<T> {
+    fn default() -> Self {
+        Self::inheriting()
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let current = *self.current.get_mut();
+        // SAFETY: the pointer is null or comes from a box, and nothing borrows `self` now.
+        let instance = (!current.is_null()).then(|| unsafe { Box::from_raw(current) });
+        // A value that was locked at a fork may be half changed.
+        std::mem::forget(instance.filter(|instance| instance.value.try_lock().is_err()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn holds_in_a_child(check: impl FnOnce() -> bool) -> bool {
+        let mut status = 0;
+        // SAFETY: the child only runs the check and exits, and the alarm ends it if it hangs.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(30);
+                libc::_exit(i32::from(!check()));
+            }
+            libc::waitpid(child, &raw mut status, 0);
+        }
+        status == 0
+    }
+
+    #[test]
+    fn a_child_inherits_only_a_value_that_was_unlocked() {
+        let (kept, renewed) = (PerProcess::<u8>::inheriting(), PerProcess::<u8>::new());
+        (*kept.lock(), *renewed.lock()) = (7, 7);
+        assert!(holds_in_a_child(
+            || (*kept.lock(), *renewed.lock()) == (7, 0)
+        ));
+        let _held = kept.lock();
+        assert!(holds_in_a_child(|| *kept.lock() == 0));
     }
 }

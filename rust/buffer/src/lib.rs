@@ -3,6 +3,7 @@
 //! [`BufferMut`] is fresh memory with one owner. [`Buffer`] is a cheaply cloned range of bytes that
 //! keeps whatever provides them alive.
 
+mod alias;
 mod allocator;
 mod anonymous;
 mod arena;

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 
 use crate::ALIGNMENT;
 use crate::anonymous::{HUGE_PAGE, Pages};
+use crate::cache;
 use crate::fork::PerProcess;
 
 /// From here on, rounding up to whole huge pages wastes next to nothing.
@@ -118,12 +119,17 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         let Slab { pages, users, .. } = &*self.slab;
+        let mut any_idle = false;
         for page in pages_of(&self.bytes) {
             if users[page].fetch_sub(1, Ordering::AcqRel) == 1 {
                 // SAFETY: the last part in this page is gone, and a slab gets no new parts.
                 unsafe { pages.discard(bytes_of(page)) };
                 IDLE.lock().push((Arc::downgrade(&self.slab), page));
+                any_idle = true;
             }
+        }
+        if any_idle && cache::is_address_space_limited() {
+            cache::release_cached();
         }
     }
 }

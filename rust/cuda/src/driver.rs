@@ -2,10 +2,9 @@
 
 use std::ffi::{CStr, CString, c_int};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
-use tensorkeep_buffer::fork;
+use tensorkeep_buffer::fork::{self, OnceBox};
 
 use crate::api::{self, Api};
 use crate::{Error, Result};
@@ -13,7 +12,7 @@ use crate::{Error, Result};
 const LIBRARY: &CStr = c"libcuda.so.1";
 const LIBRARY_VARIABLE: &str = "TENSORKEEP_CUDA_DRIVER";
 
-static DRIVER: OnceLock<Driver> = OnceLock::new();
+static DRIVER: OnceBox<Driver> = OnceBox::new();
 
 pub struct Driver {
     pub api: Api,
@@ -69,11 +68,11 @@ impl Driver {
         };
         let devices = (0..count).map(describe).collect::<Result<_>>()?;
         // Of threads that race, any one's will do.
-        let _ = DRIVER.set(Self {
+        let _ = DRIVER.set(Box::new(Self {
             api,
             devices,
             generation: fork::generation(),
-        });
+        }));
         Ok(())
     }
 }

@@ -4,9 +4,9 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::{process, thread};
+use std::thread;
 
-use tensorkeep_buffer::AllocError;
+use tensorkeep_buffer::{AllocError, fork};
 use tensorkeep_kernels::{interrupt, pool};
 use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective as Directive;
 use zstd::zstd_safe::{CCtx, CParameter, DCtx, InBuffer, OutBuffer, get_error_name};
@@ -31,7 +31,7 @@ pub struct Compressor {
     /// Freeing it joins its threads, which a forked child does not have.
     context: ManuallyDrop<Option<CCtx<'static>>>,
     has_started: bool,
-    process: u32,
+    generation: u64,
     level: i32,
 }
 
@@ -40,7 +40,7 @@ impl Compressor {
         Self {
             context: ManuallyDrop::new(None),
             has_started: false,
-            process: process::id(),
+            generation: fork::generation(),
             level,
         }
     }
@@ -69,7 +69,7 @@ impl Compressor {
 
     /// Takes `data`, and gives the output that is ready: all of it if it `flushes` or `ends`.
     pub fn push(&mut self, data: &[u8], flushes: bool, ends: bool) -> Result<Vec<u8>> {
-        check_process(self.process)?;
+        check_process(self.generation)?;
         if !mem::replace(&mut self.has_started, true) {
             *self.context = Some(Self::start(self.level, data.len(), ends)?);
         }
@@ -103,7 +103,7 @@ impl Compressor {
 
 impl Drop for Compressor {
     fn drop(&mut self) {
-        if self.process == process::id()
+        if self.generation == fork::generation()
             && let Some(context) = self.context.take()
             && self.level > MOST_QUICK_LEVEL
         {
@@ -113,8 +113,8 @@ impl Drop for Compressor {
     }
 }
 
-fn check_process(process: u32) -> Result<()> {
-    if process != process::id() {
+fn check_process(generation: u64) -> Result<()> {
+    if generation != fork::generation() {
         let cause = "a zstd stream cannot go on in a forked child";
         return Err(Error::Invalid(cause.into()));
     }
@@ -145,7 +145,7 @@ fn feed(
 /// zstd cannot be stopped, and at slow levels one call takes seconds. So it runs on a thread that
 /// an interrupt leaves to finish alone.
 fn run_aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let (process, (sender, receiver)) = (process::id(), mpsc::channel());
+    let (generation, (sender, receiver)) = (fork::generation(), mpsc::channel());
     thread::Builder::new().spawn(move || drop(sender.send(work())))?;
     loop {
         match receiver.recv_timeout(WAIT_BETWEEN_CHECKS) {
@@ -156,7 +156,7 @@ fn run_aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'stati
             }
         }
         // The check can run a signal handler, which can fork.
-        check_process(process)?;
+        check_process(generation)?;
     }
 }
 

@@ -80,6 +80,7 @@ impl Outbox {
 
     /// Waits for a task. A closed inbox is `UnexpectedEof`, and a signal is `Interrupted`.
     pub fn receive(&self) -> io::Result<Vec<u8>> {
+        self.check_process()?;
         let frame = lock(&self.incoming).next(self.socket.as_fd(), RecvFlags::empty())?;
         let mut reader = Reader(&frame);
         let mut ledger = lock(&self.ledger);
@@ -107,6 +108,7 @@ impl Outbox {
         if bytes.len() < SHARED_FROM {
             return Ok(Part(Content::Inline(bytes.to_vec())));
         }
+        self.check_process()?;
         let lent = lock(&self.ledger).lent.remove(&bytes.as_ptr().addr());
         let lease = match lent.and_then(|lease| lease.upgrade()) {
             Some(lease) if lease.place.len == bytes.len() => lease,
@@ -116,6 +118,7 @@ impl Outbox {
     }
 
     pub fn send(&self, parts: Vec<Part>) -> io::Result<()> {
+        self.check_process()?;
         let mut leases = Vec::new();
         let mut body = Vec::new();
         wire::put(&mut body, &[wire::REPLY, parts.len()]);
@@ -162,12 +165,18 @@ impl Outbox {
         Ok(lease)
     }
 
-    fn lease(&self, len: usize) -> io::Result<Lease> {
+    /// Comes before any lock, since a fork may have left that held.
+    fn check_process(&self) -> io::Result<()> {
         if self.generation != fork::generation() {
             return Err(io::Error::other(
                 "a worker's arena cannot be used by a fork of the worker",
             ));
         }
+        Ok(())
+    }
+
+    fn lease(&self, len: usize) -> io::Result<Lease> {
+        self.check_process()?;
         if len > isize::MAX as usize / 2 {
             return Err(io::ErrorKind::OutOfMemory.into());
         }

@@ -3,13 +3,13 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
-use tensorkeep_formats::{self as formats, Keep, Layout, Placed, Plan, Verify, bulk};
+use tensorkeep_formats::{self as formats, Keep, Layout, Placed, Plan, Tensor, Verify, bulk};
 
 use super::error::{detached, to_python};
 use super::view::TensorView;
 use crate::dlpack;
 use crate::dtype::{self, PyDType};
-use crate::memory::{Memory, borrow_bytes};
+use crate::memory::{Hold, Memory, borrow_bytes};
 
 /// Bytes done and to do, which another thread may read while a call runs.
 #[pyclass(frozen, module = "tensorkeep._native")]
@@ -60,7 +60,8 @@ fn load_views(
     mmap: bool,
     verify: Option<bool>,
 ) -> PyResult<(Vec<Memory>, Vec<Option<Placement>>)> {
-    let entries: Vec<_> = views.iter().map(|view| view.get().0.clone()).collect();
+    let mut entries: Vec<_> = views.iter().map(|view| view.get().0.clone()).collect();
+    let _hold = Hold::tensors(py, entries.iter_mut().map(|entry| &mut entry.tensor))?;
     let cast = cast.map(dtype::from_python).transpose()?;
     let (buffers, placements) = detached(py, || {
         let plan = Plan::new(
@@ -101,9 +102,10 @@ pub(super) fn describe(py: Python<'_>, placements: Vec<Option<Placed>>) -> Vec<O
 /// The row-major values of a view, in new memory.
 #[pyfunction]
 fn read_view(py: Python<'_>, view: &TensorView, verify: Option<bool>) -> PyResult<Memory> {
-    let tensor = &view.0.tensor;
+    let mut tensor = view.0.tensor.clone();
+    let _hold = Hold::tensors(py, [&mut tensor])?;
     let mut buffers = detached(py, || {
-        bulk::load(&[(tensor, tensor.dtype())], policy(verify))
+        bulk::load(&[(&tensor, tensor.dtype())], policy(verify))
     })?;
     Ok(Memory::new(buffers.remove(0)))
 }
@@ -130,6 +132,11 @@ fn export_view<'py>(
 
 pub(super) type Destined<'py> = (Bound<'py, TensorView>, Bound<'py, PyAny>, Bound<'py, PyAny>);
 
+pub(super) fn tensors_of(requests: &[Destined<'_>]) -> Vec<Tensor> {
+    let views = requests.iter().map(|(view, ..)| view.get());
+    views.map(|view| view.0.tensor.clone()).collect()
+}
+
 /// Reads each view's row-major values, as a dtype, into contiguous memory.
 #[pyfunction]
 fn read_views_into(
@@ -137,13 +144,14 @@ fn read_views_into(
     requests: Vec<Destined<'_>>,
     verify: Option<bool>,
 ) -> PyResult<()> {
-    let mut jobs = Vec::new();
-    for (view, dtype, memory) in &requests {
-        let memory = borrow_bytes(memory)?;
+    let mut sources = tensors_of(&requests);
+    let (mut hold, mut jobs) = (Hold::tensors(py, &mut sources)?, Vec::new());
+    for (source, (_, dtype, memory)) in sources.iter().zip(&requests) {
+        let memory = hold.destination(borrow_bytes(memory)?)?;
         if !memory.is_writable() && !memory.is_empty() {
             return Err(PyValueError::new_err("a destination is read-only"));
         }
-        jobs.push(((&view.get().0.tensor, dtype::from_python(dtype)?), memory));
+        jobs.push(((source, dtype::from_python(dtype)?), memory));
     }
     // Destinations that overlap are filled one after another, in the order given.
     let batch_size = if any_overlap(jobs.iter().map(|(_, memory)| memory)) {
@@ -178,8 +186,10 @@ fn compare_views(
     verify: bool,
     progress: &Progress,
 ) -> PyResult<(u64, Option<f64>)> {
+    let (mut a, mut b) = (a.0.tensor.clone(), b.0.tensor.clone());
+    let _hold = Hold::tensors(py, [&mut a, &mut b])?;
     let difference = detached(py, || {
-        bulk::compare(&a.0.tensor, &b.0.tensor, policy(Some(verify)), &progress.0)
+        bulk::compare(&a, &b, policy(Some(verify)), &progress.0)
     })?;
     Ok((difference.count, difference.largest))
 }

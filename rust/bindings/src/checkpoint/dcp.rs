@@ -8,7 +8,7 @@ use tensorkeep_formats::dcp::{self, Place};
 use tensorkeep_formats::output::{Piece, Sequence};
 use tensorkeep_formats::torch;
 
-use super::draft::Draft;
+use super::draft::{Draft, collect_contents};
 use super::error::{detached, to_python, unsavable};
 use super::from_python::collect;
 use super::opened::OpenedFile;
@@ -86,7 +86,7 @@ fn draft_items(
         let item = if is_saved {
             Piece::Bytes(value.cast::<PyBytes>()?.as_bytes().into()).into()
         } else {
-            let (contents, root) = collect(&value, reducer)?;
+            let (contents, root) = collect_contents(&value, reducer)?;
             torch::draft_with_block_crcs(contents, root, cast).map_err(unsavable)?
         };
         let size = item.size();

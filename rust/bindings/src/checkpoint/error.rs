@@ -15,6 +15,17 @@ import_exception!(tensorkeep._errors, DecryptionKeyError);
 import_exception!(tensorkeep._errors, LimitExceededError);
 import_exception!(tensorkeep._errors, UnsavableValueError);
 
+/// Imports the classes now, since PyO3 would do it later under a lock that a fork can leave held.
+pub fn import_classes(py: Python<'_>) {
+    py.get_type::<UnsupportedFormatError>();
+    py.get_type::<IncompatibleError>();
+    py.get_type::<CorruptCheckpointError>();
+    py.get_type::<ChecksumError>();
+    py.get_type::<DecryptionKeyError>();
+    py.get_type::<LimitExceededError>();
+    py.get_type::<UnsavableValueError>();
+}
+
 pub fn to_python(error: Error) -> PyErr {
     let (file, storage) = (error.file().map(String::from), error.storage());
     // Python fills in the tensor's name, which it finds by the storage.

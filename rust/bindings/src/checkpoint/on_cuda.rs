@@ -12,10 +12,11 @@ use tensorkeep_formats::source::{ByteSource, Span};
 use tensorkeep_formats::tensor::Record;
 use tensorkeep_formats::{Error, Keep, Plan, Planned as Source, Result, Storage, bulk};
 
-use super::bulk::{Destined, Placement, describe, policy};
+use super::bulk::{Destined, Placement, describe, policy, tensors_of};
 use super::error::{detached, to_python};
 use super::view::TensorView;
 use crate::dtype::{self, PyDType};
+use crate::memory::{Hold, follow_moves};
 use crate::storage::settled_device_memory;
 
 /// An error of either crate, as the formats pass it on.
@@ -83,7 +84,8 @@ fn plan_views(
     cast: Option<&Bound<'_, PyAny>>,
     whole_storages: bool,
 ) -> PyResult<(Vec<Planned>, Vec<Option<Placement>>)> {
-    let entries: Vec<_> = views.iter().map(|view| view.get().0.clone()).collect();
+    let mut entries: Vec<_> = views.iter().map(|view| view.get().0.clone()).collect();
+    follow_moves(py, entries.iter_mut().map(|entry| &mut entry.tensor))?;
     let cast = cast.map(dtype::from_python).transpose()?;
     let keep = if whole_storages {
         Keep::WholeStorages
@@ -114,9 +116,10 @@ fn read_views_onto(
     requests: Vec<Destined<'_>>,
     verify: Option<bool>,
 ) -> PyResult<()> {
-    let mut jobs = Vec::new();
-    for (view, dtype, storage) in &requests {
-        let (tensor, dtype) = (&view.get().0.tensor, dtype::from_python(dtype)?);
+    let mut sources = tensors_of(&requests);
+    let (_hold, mut jobs) = (Hold::tensors(py, &mut sources)?, Vec::new());
+    for (tensor, (_, dtype, storage)) in sources.iter().zip(&requests) {
+        let dtype = dtype::from_python(dtype)?;
         let memory = settled_device_memory(storage)?
             .filter(|memory| memory.is_writable() && memory.len() == tensor.size_as(dtype))
             .ok_or_else(|| {

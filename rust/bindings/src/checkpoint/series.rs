@@ -25,6 +25,7 @@ impl SnapshotArena {
 
     /// Copies the draft's tensors here. The draft then refers to none of the caller's memory.
     fn snapshot(&mut self, py: Python<'_>, draft: &mut Draft) -> PyResult<()> {
+        let _hold = draft.hold(py)?;
         detached(py, || output::snapshot(&mut *draft.0, &mut self.0))
     }
 }
@@ -45,6 +46,7 @@ fn commit_draft(
     obsolete: Vec<PathBuf>,
     progress: &Progress,
 ) -> PyResult<Vec<Py<PyBaseException>>> {
+    let _hold = draft.try_borrow_mut()?.hold(py)?;
     let empty = Box::new(Sequence::default());
     let draft = std::mem::replace(&mut draft.try_borrow_mut()?.0, empty);
     let outcome = py.detach(|| output::commit(&RealDisk, &path, &*draft, &obsolete, &progress.0));

@@ -1,14 +1,15 @@
 //! Buffers over the memory of Python objects.
 
 use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyMemoryView};
-use pyo3::{ffi, intern};
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
+use super::hold::TorchMemory;
 use super::{Memory, format};
+use crate::once::{Imported, intern};
 use crate::{dlpack, dtype};
 
 const INTEROP: &str = "tensorkeep._storage.interop";
@@ -24,16 +25,19 @@ pub struct Borrowed {
 /// The bytes of any C-contiguous CPU memory, without a copy. The buffer keeps `obj`'s memory alive
 /// and can be dropped on any thread.
 ///
-/// A torch storage stays resizable, and torch frees its memory when it is resized or shared: hold
-/// such a buffer for the length of one call only.
+/// A torch storage stays resizable, and torch frees its memory when it is resized or shared: pass
+/// such a buffer through a [`Hold`](super::Hold) before using it without the GIL, or in a later call.
 pub fn borrow_bytes(obj: &Bound<'_, PyAny>) -> PyResult<Buffer> {
-    Ok(borrow(obj)?.buffer)
+    match TorchMemory::of_plain_storage(obj)? {
+        Some(bytes) => Ok(bytes),
+        None => Ok(borrow(obj)?.buffer),
+    }
 }
 
 /// As [`borrow_bytes`], with what is known of the elements.
 pub fn borrow(obj: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
-    static LOCATE_IN_TORCH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    static NUMPY_BYTES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static LOCATE_IN_TORCH: Imported = Imported::new(INTEROP, "locate_in_torch");
+    static NUMPY_BYTES: Imported = Imported::new(INTEROP, "numpy_bytes");
     let py = obj.py();
     if let Ok(memory) = obj.cast::<Memory>() {
         let Memory { buffer, dtype, .. } = memory.get();
@@ -51,9 +55,7 @@ pub fn borrow(obj: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
             Err(error) => refusal = Some(error),
         }
         // NumPy has no format string for the dtypes of ml_dtypes.
-        let bytes = NUMPY_BYTES
-            .import(py, INTEROP, "numpy_bytes")?
-            .call1((obj,))?;
+        let bytes = NUMPY_BYTES.get(py)?.call1((obj,))?;
         if !bytes.is_none() {
             let dtype = dtype::from_python(&obj.getattr(intern!(py, "dtype"))?).ok();
             return Ok(Borrowed {
@@ -62,9 +64,7 @@ pub fn borrow(obj: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
             });
         }
     }
-    let location = LOCATE_IN_TORCH
-        .import(py, INTEROP, "locate_in_torch")?
-        .call1((obj,))?;
+    let location = LOCATE_IN_TORCH.get(py)?.call1((obj,))?;
     if !location.is_none() {
         return from_torch(&location);
     }
@@ -149,16 +149,7 @@ fn from_torch(location: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
     // An empty tensor may have any offset.
     let offset = if len == 0 { 0 } else { offset };
     let capacity = if address == 0 { 0 } else { capacity };
-    // SAFETY: torch keeps `capacity` bytes at `address` until the storage dies or is moved; see
-    // `borrow_bytes` and `TorchAnchor` for the latter.
-    let whole = unsafe {
-        Buffer::from_foreign(
-            address as *const u8,
-            capacity,
-            true,
-            storage.clone().unbind(),
-        )
-    };
+    let whole = TorchMemory::buffer(&storage, (address, capacity));
     let buffer = whole
         .slice(offset..offset.saturating_add(len))
         .ok_or_else(|| {
@@ -178,11 +169,8 @@ fn from_torch(location: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
 }
 
 fn torch_extent(storage: &Bound<'_, PyAny>) -> PyResult<(usize, usize)> {
-    static EXTENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    EXTENT
-        .import(storage.py(), INTEROP, "torch_extent")?
-        .call1((storage,))?
-        .extract()
+    static EXTENT: Imported = Imported::new(INTEROP, "torch_extent");
+    EXTENT.get(storage.py())?.call1((storage,))?.extract()
 }
 
 /// Remembers where a torch storage's memory was, since torch can move it while we hold on to it.

@@ -1,6 +1,7 @@
 //! Pipelines, and the coders of their streams.
 
 use pyo3::prelude::*;
+use tensorkeep_buffer::fork;
 use tensorkeep_transform::stages::{FloatPack, ZStandard};
 use tensorkeep_transform::{Decoder, Encoder, Key, Pipeline, Position, Stage, descriptor};
 
@@ -70,7 +71,7 @@ impl Chain {
 pub struct ChunkEncoder {
     encoder: Encoder,
     position: Position,
-    process: u32,
+    generation: u64,
 }
 
 #[pymethods]
@@ -80,7 +81,7 @@ impl ChunkEncoder {
         Ok(Self {
             encoder: Encoder::new(&chain.0, b"", None).map_err(raise)?,
             position: Position::default(),
-            process: std::process::id(),
+            generation: fork::generation(),
         })
     }
 
@@ -88,7 +89,7 @@ impl ChunkEncoder {
     fn push(&mut self, data: &Bound<'_, PyAny>, flushes: bool, ends: bool) -> PyResult<Memory> {
         _ = flushes;
         // Parent and child would use the same nonces.
-        if self.process != std::process::id() {
+        if self.generation != fork::generation() {
             let cause = "a stream cannot go on in a forked child";
             return Err(raise(tensorkeep_transform::Error::Invalid(cause.into())));
         }

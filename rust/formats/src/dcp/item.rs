@@ -1,9 +1,10 @@
 //! One item of a `.distcp` file: a whole torch zip, or a tensor of an embedded safetensors file.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
+use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::crc32;
 use tensorkeep_pickle::Id;
 
@@ -17,7 +18,7 @@ use crate::{Access, Contents, Result, StreamTransform, Tensor, safetensors, torc
 const SLACK: u64 = 64 << 20;
 const MOST_OBJECT_INFLATION: u64 = 100;
 
-type Header = Arc<OnceLock<IndexMap<String, Tensor>>>;
+type Header = Arc<OnceBox<IndexMap<String, Tensor>>>;
 
 pub struct Items {
     folder: Folder,
@@ -137,7 +138,9 @@ impl Item {
         let found =
             if self.transforms.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?) {
                 if self.header.get().is_none() {
-                    _ = self.header.set(safetensors::read_tensors(&self.onward)?.0);
+                    _ = self
+                        .header
+                        .set(Box::new(safetensors::read_tensors(&self.onward)?.0));
                 }
                 self.header
                     .get()

@@ -15,7 +15,7 @@ pub use real_disk::RealDisk;
 pub use sequence::{Piece, PieceId, Sequence};
 pub use snapshot::snapshot;
 
-use crate::{Progress, Result};
+use crate::{Progress, Result, Tensor};
 
 /// A file that is ready to be written. Its tensors have not been read yet.
 pub trait Draft: Send + Sync {
@@ -27,6 +27,16 @@ pub trait Draft: Send + Sync {
     /// Every piece that it will read, for [`snapshot`] to swap for a copy.
     fn pieces_mut(&mut self) -> Option<Vec<&mut Piece>> {
         None
+    }
+
+    /// Every tensor that it will read.
+    fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
+        let pieces = self.pieces_mut().into_iter().flatten();
+        let tensors = pieces.filter_map(|piece| match piece {
+            Piece::Tensor(tensor, _) => Some(&mut **tensor),
+            Piece::Bytes(_) => None,
+        });
+        tensors.collect()
     }
 }
 

@@ -1,10 +1,11 @@
 //! Random access to a pipeline's stream: a read checks and decodes only the chunks that it touches.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tensorkeep_buffer::BufferMut;
+use tensorkeep_buffer::fork::PerProcess;
 use tensorkeep_kernels::interrupt;
 use tensorkeep_transform::{Decoder, FRAME_HEADER_SIZE, Frame, Pipeline, Position, with_scratch};
 
@@ -23,21 +24,17 @@ type Cached = VecDeque<(ChunkId, Arc<BufferMut>)>;
 
 /// A checkpoint's chunks that were last read in part, since their other parts tend to be next.
 #[derive(Clone, Default)]
-pub struct ChunkCache(Arc<Mutex<Cached>>);
+pub struct ChunkCache(Arc<PerProcess<Cached>>);
 
 impl ChunkCache {
-    fn lock(&self) -> MutexGuard<'_, Cached> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn get(&self, id: ChunkId) -> Option<Arc<BufferMut>> {
-        let cached = self.lock();
+        let cached = self.0.lock();
         let found = cached.iter().find(|(other, _)| *other == id);
         found.map(|(_, chunk)| chunk.clone())
     }
 
     fn keep(&self, id: ChunkId, chunk: Arc<BufferMut>) {
-        let (mut cached, mut total) = (self.lock(), 0);
+        let (mut cached, mut total) = (self.0.lock(), 0);
         cached.truncate(MOST_CACHED_CHUNKS - 1);
         cached.push_front((id, chunk));
         cached.retain(|(_, chunk)| {

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tensorkeep_buffer::Buffer;
+use tensorkeep_buffer::fork::{self, PerProcess};
 use tensorkeep_kernels::interrupt;
 
 use super::{ByteSource, FileSource, Span};
@@ -43,20 +44,20 @@ impl Codec {
 
 /// Keeps a checkpoint's most recently decoded streams, and so bounds their memory and files.
 #[derive(Clone, Default)]
-pub struct Spills(Arc<Mutex<VecDeque<Arc<dyn ByteSource>>>>);
+pub struct Spills(Arc<PerProcess<VecDeque<Arc<dyn ByteSource>>>>);
 
 impl Spills {
     fn keep(&self, spill: Arc<dyn ByteSource>) {
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = self.0.lock();
         kept.truncate(MOST_KEPT - 1);
         kept.push_front(spill);
     }
 }
 
-/// Lets one thread decode what several want. It holds that thread's process, or 0, so that a forked
-/// child never waits for its parent.
+/// Lets one thread decode what several want. It holds 0, or one more than that thread's fork
+/// generation, so that a forked child never waits for its parent.
 #[derive(Default)]
-pub(super) struct OneDecoder(AtomicU32);
+pub(super) struct OneDecoder(AtomicU64);
 
 impl OneDecoder {
     /// `decode` leaves its result where `find` looks.
@@ -65,7 +66,7 @@ impl OneDecoder {
         find: impl Fn() -> Option<T>,
         decode: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        struct Release<'a>(&'a AtomicU32);
+        struct Release<'a>(&'a AtomicU64);
         impl Drop for Release<'_> {
             fn drop(&mut self) {
                 self.0.store(0, Ordering::Release);
@@ -75,8 +76,8 @@ impl OneDecoder {
             if let Some(found) = find() {
                 return Ok(found);
             }
-            let process = std::process::id();
-            if self.0.swap(process, Ordering::AcqRel) != process {
+            let mark = fork::generation() + 1;
+            if self.0.swap(mark, Ordering::AcqRel) != mark {
                 let _release = Release(&self.0);
                 return find().map_or_else(decode, Ok);
             }
@@ -91,7 +92,7 @@ pub struct Decoded {
     codec: Codec,
     size: u64,
     spills: Spills,
-    spill: Mutex<Option<Weak<dyn ByteSource>>>,
+    spill: PerProcess<Option<Weak<dyn ByteSource>>>,
     decoder: OneDecoder,
 }
 
@@ -105,7 +106,7 @@ impl Decoded {
                 codec,
                 size,
                 spills: spills.clone(),
-                spill: Mutex::default(),
+                spill: PerProcess::inheriting(),
                 decoder: OneDecoder::default(),
             },
             name,
@@ -115,7 +116,8 @@ impl Decoded {
     /// Decodes at once to learn the size, which may not pass `limit`.
     pub fn with_limit(encoded: Span, codec: Codec, limit: u64, spills: &Spills) -> Result<Span> {
         let (name, spill) = (encoded.name().clone(), decode(&encoded, &codec, limit)?);
-        let (size, weak) = (spill.size(), Mutex::new(Some(Arc::downgrade(&spill))));
+        let (size, weak) = (spill.size(), PerProcess::inheriting());
+        *weak.lock() = Some(Arc::downgrade(&spill));
         spills.keep(spill);
         Ok(Span::new(
             Self {
@@ -130,12 +132,8 @@ impl Decoded {
         ))
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Weak<dyn ByteSource>>> {
-        self.spill.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn spill(&self) -> Result<Arc<dyn ByteSource>> {
-        let find = || self.slot().as_ref().and_then(Weak::upgrade);
+        let find = || self.spill.lock().as_ref().and_then(Weak::upgrade);
         self.decoder.find_or_decode(find, || self.decode_anew())
     }
 
@@ -148,7 +146,7 @@ impl Decoded {
                 self.size
             ));
         }
-        *self.slot() = Some(Arc::downgrade(&spill));
+        *self.spill.lock() = Some(Arc::downgrade(&spill));
         self.spills.keep(spill.clone());
         Ok(spill)
     }

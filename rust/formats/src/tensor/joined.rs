@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::{DType, copy_strided};
 
 use super::layout::{boxes, row_major_strides};
@@ -20,7 +21,7 @@ type Region = Vec<Range<usize>>;
 pub struct Chunk {
     region: Region,
     open: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
-    tensor: OnceLock<Tensor>,
+    tensor: OnceBox<Tensor>,
 }
 
 impl Chunk {
@@ -28,7 +29,7 @@ impl Chunk {
         Self {
             region,
             open: Box::new(open),
-            tensor: OnceLock::new(),
+            tensor: OnceBox::new(),
         }
     }
 
@@ -125,7 +126,7 @@ impl Joined {
             record.belongs_to(self.id);
             Ok(())
         })?;
-        Ok(chunk.tensor.get_or_init(|| tensor))
+        Ok(chunk.tensor.get_or_init(|| Box::new(tensor)))
     }
 
     pub(super) fn for_each_record(

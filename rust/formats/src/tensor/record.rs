@@ -1,6 +1,8 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use compact_str::CompactString;
+use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::crc32;
 
 use super::block_crcs::BlockCrcs;
@@ -10,18 +12,22 @@ use crate::{Error, ErrorKind, Result};
 
 type Locate = Box<dyn Fn() -> Result<Span> + Send + Sync>;
 
+enum Place {
+    Known(Span),
+    Deferred(OnceBox<Span>, Locate),
+}
+
 /// A run of bytes in a file, with its checksum if the file has one.
 pub struct Record {
     id: u64,
-    /// The joined storage that this is a chunk of.
-    whole: OnceLock<u64>,
+    /// The joined storage that this is a chunk of, or 0.
+    whole: AtomicU64,
     name: CompactString,
     size: u64,
     crc: Option<u32>,
     block_crcs: Option<Arc<BlockCrcs>>,
     concurrent: bool,
-    span: OnceLock<Span>,
-    locate: Option<Locate>,
+    place: Place,
 }
 
 impl Record {
@@ -29,14 +35,13 @@ impl Record {
         let (size, concurrent) = (span.size(), span.source().is_concurrent());
         Self {
             id: next_id(),
-            whole: OnceLock::new(),
+            whole: AtomicU64::new(0),
             name: name.into(),
             size,
             crc,
             block_crcs: None,
             concurrent,
-            span: span.into(),
-            locate: None,
+            place: Place::Known(span),
         }
     }
 
@@ -51,14 +56,13 @@ impl Record {
         let concurrent = container.source().is_concurrent();
         Self {
             id: next_id(),
-            whole: OnceLock::new(),
+            whole: AtomicU64::new(0),
             name,
             size,
             crc,
             block_crcs: None,
             concurrent,
-            span: OnceLock::new(),
-            locate: Some(Box::new(locate)),
+            place: Place::Deferred(OnceBox::new(), Box::new(locate)),
         }
     }
 
@@ -80,12 +84,15 @@ impl Record {
     }
 
     pub(super) fn belongs_to(&self, joined: u64) {
-        _ = self.whole.set(joined);
+        _ = self.whole.compare_exchange(0, joined, Relaxed, Relaxed);
     }
 
     /// The storage that errors are blamed on.
     pub(super) fn storage_id(&self) -> u64 {
-        self.whole.get().copied().unwrap_or(self.id)
+        match self.whole.load(Relaxed) {
+            0 => self.id,
+            joined => joined,
+        }
     }
 
     pub fn size(&self) -> u64 {
@@ -101,15 +108,12 @@ impl Record {
     }
 
     pub fn span(&self) -> Result<&Span> {
-        if let Some(span) = self.span.get() {
-            return Ok(span);
+        match &self.place {
+            Place::Known(span) => Ok(span),
+            Place::Deferred(span, locate) => span
+                .get_or_try_init(|| locate().map(Box::new))
+                .map_err(|error| error.in_storage(self.storage_id())),
         }
-        let locate = self
-            .locate
-            .as_ref()
-            .expect("a record has a span or a way to find it");
-        let span = locate().map_err(|error| error.in_storage(self.storage_id()))?;
-        Ok(self.span.get_or_init(|| span))
     }
 
     /// Reads without checking; a [`Pass`](super::Pass) does both.

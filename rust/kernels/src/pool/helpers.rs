@@ -4,7 +4,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
-use std::{mem, process, ptr, thread};
+use std::{mem, ptr, thread};
+
+use tensorkeep_buffer::fork;
 
 use super::{lock, num_threads};
 
@@ -15,7 +17,7 @@ type Task<'a> = &'a (dyn Fn() + Sync + 'a);
 
 #[derive(Default)]
 pub(super) struct Helpers {
-    process: u32,
+    generation: u64,
     board: Mutex<Board>,
     posted: Condvar,
     left: Condvar,
@@ -54,7 +56,7 @@ impl Helpers {
                 Some(helpers) if !helpers.are_inherited() => return helpers,
                 _ => {
                     let fresh = Box::leak(Box::new(Self {
-                        process: process::id(),
+                        generation: fork::generation(),
                         ..Self::default()
                     }));
                     // Losing the race leaks a few words, and the next turn finds the winner's set.
@@ -71,7 +73,7 @@ impl Helpers {
 
     /// Whether the threads belong to a process that this one was forked from.
     pub(super) fn are_inherited(&self) -> bool {
-        self.process != process::id()
+        self.generation != fork::generation()
     }
 
     /// Runs `lead` here, while up to `wanted` helpers each run `task`, which must not unwind.

@@ -1,0 +1,76 @@
+"""Uses the memory of torch tensors that another thread may share or resize meanwhile.
+
+`queue.put(tensor)` is enough for that: the queue's thread moves the storage to shared memory.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from tensorkeep import _native
+
+T = TypeVar("T")
+
+# The native hold calls these. None of them runs Python code or gives up the GIL.
+_StorageBase: Any = torch._C.StorageBase
+address_of = _StorageBase.data_ptr
+size_of = _StorageBase.nbytes
+is_shared = _StorageBase.is_shared
+# Without it, in an older torch, moves are followed but the memory is not kept.
+swap_memory = getattr(_StorageBase, "_swap_data_ptr_", None)
+pointer_to = torch._C._construct_storage_from_data_pointer
+CPU = torch.device("cpu")
+
+# A storage moves to shared memory once, or again if the sharing strategy changes.
+_MOST_WRITES = 4
+
+
+def while_held(tensors: Iterable[Any], work: Callable[[], T]) -> T:
+    """Calls `work`, during which the tensors' memory is not freed and cannot be resized."""
+    result: T = _native.call_holding(_storages_of(tensors), work)
+    return result
+
+
+def write_held(tensors: Iterable[Any], write: Callable[[], object]) -> None:
+    """As `while_held`, and calls `write` again if a tensor moved, which may have lost writes."""
+    storages = _storages_of(tensors)
+
+    def write_in_place() -> bool:
+        addresses = list(map(address_of, storages))
+        write()
+        _wait_for_sharing(storages)
+        return addresses == list(map(address_of, storages))
+
+    if not any(_native.call_holding(storages, write_in_place) for _ in range(_MOST_WRITES)):
+        raise RuntimeError("another thread keeps moving a torch storage that is being filled")
+
+
+def _storages_of(values: Iterable[Any]) -> list[Any]:
+    """The CPU storages of the values that are dense torch tensors or torch storages."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            if is_plain and value.is_cpu and torch._C._has_storage(value):
+                found.append(value.untyped_storage())
+        elif isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+            storage = getattr(value, "_untyped_storage", value)
+            if storage.device == CPU:
+                found.append(storage)
+    return found
+
+
+def _wait_for_sharing(storages: list[Any]) -> None:
+    """torch copies a storage before it changes the address, so a move shows only at its end."""
+    moving = torch.storage._share_memory_map
+    while moving and any(storage._cdata in moving for storage in storages):
+        # A forked child inherits the entries of threads that it does not have.
+        files = {frame.f_code.co_filename for frame in sys._current_frames().values()}
+        if torch.storage.UntypedStorage.__getitem__.__code__.co_filename not in files:
+            return
+        time.sleep(0.001)

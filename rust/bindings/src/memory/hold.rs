@@ -1,0 +1,289 @@
+//! Keeps the memory of torch storages alive while we use it without the GIL.
+//!
+//! torch frees a storage's memory when any thread shares or resizes it. So for the length of one
+//! call we own the memory, and the storage gets a plain pointer to the same address. Reads and
+//! writes go on as before, sharing copies the memory and leaves it alone, and resizing is refused.
+//!
+//! `torch._lazy_clone` would keep the memory too, but every write would then move the storage, and
+//! a storage that is resized after a lazy clone fails on its next write.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use tensorkeep_buffer::Buffer;
+use tensorkeep_formats::{Storage, Tensor};
+
+use crate::checkpoint::error::to_python;
+use crate::once::{Imported, intern};
+
+const HOLDING: &str = "tensorkeep._storage.holding";
+static ADDRESS: Imported = Imported::new(HOLDING, "address_of");
+static SIZE: Imported = Imported::new(HOLDING, "size_of");
+static IS_SHARED: Imported = Imported::new(HOLDING, "is_shared");
+static SWAP: Imported = Imported::new(HOLDING, "swap_memory");
+static POINTER_TO: Imported = Imported::new(HOLDING, "pointer_to");
+static CPU: Imported = Imported::new(HOLDING, "CPU");
+static UNTYPED_STORAGE: Imported = Imported::new("torch", "UntypedStorage");
+
+/// An address and a size.
+type Extent = (usize, usize);
+
+/// Runs no Python code, so it never gives up the GIL.
+fn extent_of(storage: &Bound<'_, PyAny>) -> PyResult<Extent> {
+    let (address, size) = (ADDRESS.get(storage.py())?, SIZE.get(storage.py())?);
+    let address = address.call1((storage,))?.extract()?;
+    Ok((address, size.call1((storage,))?.extract()?))
+}
+
+/// The owner of a buffer over a torch storage, and where the storage's memory was at the time.
+pub(super) struct TorchMemory {
+    storage: Py<PyAny>,
+    address: usize,
+}
+
+impl TorchMemory {
+    pub(super) fn buffer(storage: &Bound<'_, PyAny>, (address, size): Extent) -> Buffer {
+        let storage = storage.clone().unbind();
+        // SAFETY: torch keeps these bytes until the storage dies or is moved. A `Hold` guards
+        // against the latter, and a `TorchAnchor` notices it.
+        unsafe { Buffer::from_foreign(address as *const u8, size, true, Self { storage, address }) }
+    }
+
+    /// The bytes of a plain CPU storage, found without running Python code, since a save asks
+    /// once for each tensor. Gives `None` for any other object.
+    pub(super) fn of_plain_storage(obj: &Bound<'_, PyAny>) -> PyResult<Option<Buffer>> {
+        let py = obj.py();
+        // Until a storage has been held, torch may not even be installed.
+        let is_plain = CPU.is_imported()
+            && obj.get_type().is(UNTYPED_STORAGE.get(py)?)
+            && obj.getattr(intern!(py, "device"))?.eq(CPU.get(py)?)?;
+        let extent = is_plain.then(|| extent_of(obj)).transpose()?;
+        let extent = extent.filter(|(address, _)| *address != 0);
+        Ok(extent.map(|extent| Self::buffer(obj, extent)))
+    }
+
+    fn of(buffer: &Buffer) -> Option<&Self> {
+        buffer.owner().filter(|_| !buffer.is_empty())
+    }
+
+    /// The bytes that `part` stood for, in the memory that the storage has now.
+    fn find(&self, part: &Buffer, whole: &Buffer) -> PyResult<Buffer> {
+        let start = part.as_ptr().addr() - self.address;
+        whole.slice(start..start + part.len()).ok_or_else(|| {
+            PyRuntimeError::new_err("a torch storage was resized while tensorkeep was using it")
+        })
+    }
+}
+
+/// Points each tensor in torch's memory at the buffer that `current` gives for its old one.
+fn repoint<'a>(
+    tensors: impl IntoIterator<Item = &'a mut Tensor>,
+    mut current: impl FnMut(&TorchMemory, &Buffer) -> PyResult<Option<Buffer>>,
+) -> PyResult<()> {
+    for tensor in tensors {
+        if let Storage::Memory(old) = tensor.storage()
+            && let Some(memory) = TorchMemory::of(old)
+            && let Some(new) = current(memory, old)?
+        {
+            let (layout, flags) = (tensor.layout().clone(), (tensor.conj, tensor.neg));
+            *tensor =
+                Tensor::new(tensor.dtype(), layout, Storage::Memory(new)).map_err(to_python)?;
+            (tensor.conj, tensor.neg) = flags;
+        }
+    }
+    Ok(())
+}
+
+/// Brings the tensors' addresses up to date, since those tell which tensors share memory.
+pub fn follow_moves<'a>(
+    py: Python<'_>,
+    tensors: impl IntoIterator<Item = &'a mut Tensor>,
+) -> PyResult<()> {
+    let _no_collection = NoCollection::new(py);
+    repoint(tensors, |memory, old| {
+        let storage = memory.storage.bind(py);
+        let extent = extent_of(storage)?;
+        let follow = || memory.find(old, &TorchMemory::buffer(storage, extent));
+        (extent.0 != memory.address).then(follow).transpose()
+    })
+}
+
+/// A collection runs finalizers, and other threads can run during those.
+struct NoCollection<'py> {
+    was_enabled: bool,
+    _attached: Python<'py>,
+}
+
+impl<'py> NoCollection<'py> {
+    fn new(py: Python<'py>) -> Self {
+        Self {
+            // SAFETY: this thread has the GIL.
+            was_enabled: unsafe { ffi::PyGC_Disable() } != 0,
+            _attached: py,
+        }
+    }
+}
+
+impl Drop for NoCollection<'_> {
+    fn drop(&mut self) {
+        if self.was_enabled {
+            // SAFETY: this thread has the GIL.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+}
+
+/// One storage's memory, which stays alive as long as this does.
+struct Held {
+    storage: Py<PyAny>,
+    id: usize,
+    extent: Extent,
+    bytes: Buffer,
+    /// The storage that owns the memory meanwhile. Shared memory is mapped again instead, since a
+    /// storage with a plain pointer would no longer count as shared.
+    keeper: Option<Py<PyAny>>,
+}
+
+/// By the storage's id, so that calls on several threads take a storage's memory only once.
+/// Locked only with the GIL and never while Python code runs, so a fork finds it unlocked.
+fn all_held(_: Python<'_>) -> MutexGuard<'static, BTreeMap<usize, Weak<Held>>> {
+    static HELD: Mutex<BTreeMap<usize, Weak<Held>>> = Mutex::new(BTreeMap::new());
+    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Held {
+    fn of(storage: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
+        let py = storage.py();
+        let (is_shared, swap) = (IS_SHARED.get(py)?, SWAP.get(py)?);
+        let (pointer_to, cpu) = (POINTER_TO.get(py)?, CPU.get(py)?);
+        let id = storage.getattr(intern!(py, "_cdata"))?.extract()?;
+        let _no_collection = NoCollection::new(py);
+        loop {
+            let extent = extent_of(storage)?;
+            let known = all_held(py).get(&id).and_then(Weak::upgrade);
+            if let Some(held) = known.filter(|held| held.extent == extent) {
+                return Ok(held);
+            }
+            let (mut bytes, mut keeper) = (TorchMemory::buffer(storage, extent), None);
+            let mut is_private = !bytes.is_empty();
+            if is_private && is_shared.call1((storage,))?.is_truthy()? {
+                is_private = false;
+                match bytes.map_again() {
+                    Ok(again) => bytes = again,
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => is_private = true,
+                    Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            if is_private && !swap.is_none() {
+                let other = pointer_to.call1((extent.0, cpu, extent.1))?;
+                swap.call1((storage, &other))?;
+                // `Tensor.resize_` runs without the GIL, so one that had begun may have just ended.
+                if extent_of(&other)? != extent {
+                    swap.call1((storage, &other))?;
+                    continue;
+                }
+                keeper = Some(other.unbind());
+            }
+            let storage = storage.clone().unbind();
+            let held = Arc::new(Self {
+                storage,
+                id,
+                extent,
+                bytes,
+                keeper,
+            });
+            all_held(py).insert(id, Arc::downgrade(&held));
+            return Ok(held);
+        }
+    }
+
+    /// Returns the memory to the storage, unless that has moved on.
+    fn give_back(&self, keeper: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (swap, storage) = (SWAP.get(keeper.py())?, self.storage.bind(keeper.py()));
+        if extent_of(storage)? == self.extent {
+            swap.call1((storage, keeper))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        Python::attach(|py| {
+            let _no_collection = NoCollection::new(py);
+            let mut all = all_held(py);
+            if all
+                .get(&self.id)
+                .is_some_and(|held| held.strong_count() == 0)
+            {
+                all.remove(&self.id);
+            }
+            drop(all);
+            if let Some(keeper) = &self.keeper
+                && self.give_back(keeper.bind(py)).is_err()
+            {
+                // The storage may still point at the memory.
+                std::mem::forget(self.keeper.take());
+            }
+        });
+    }
+}
+
+/// Keeps torch's memory alive until it is dropped. Other memory needs no help and is passed over.
+pub struct Hold<'py> {
+    py: Python<'py>,
+    held: Vec<Arc<Held>>,
+}
+
+impl<'py> Hold<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        let held = Vec::new();
+        Self { py, held }
+    }
+
+    /// Holds the tensors' memory, and points them at where it is now.
+    pub fn tensors<'a>(
+        py: Python<'py>,
+        tensors: impl IntoIterator<Item = &'a mut Tensor>,
+    ) -> PyResult<Self> {
+        let mut hold = Self::new(py);
+        repoint(tensors, |memory, old| {
+            let new = hold.part(memory, old)?;
+            Ok((new.as_ptr() != old.as_ptr()).then_some(new))
+        })?;
+        Ok(hold)
+    }
+
+    /// Holds memory that is about to be filled, and gives it where it is now.
+    pub fn destination(&mut self, buffer: Buffer) -> PyResult<Buffer> {
+        match TorchMemory::of(&buffer) {
+            Some(memory) => self.part(memory, &buffer).inspect(Buffer::prefault_alias),
+            None => Ok(buffer),
+        }
+    }
+
+    fn part(&mut self, memory: &TorchMemory, part: &Buffer) -> PyResult<Buffer> {
+        let held = Held::of(memory.storage.bind(self.py))?;
+        let found = memory.find(part, &held.bytes);
+        self.held.push(held);
+        found
+    }
+}
+
+/// Calls `work` while the memory of torch's CPU storages is held.
+#[pyfunction]
+pub fn call_holding<'py>(
+    storages: Vec<Bound<'py, PyAny>>,
+    work: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let _held = storages
+        .iter()
+        .map(Held::of)
+        .collect::<PyResult<Vec<_>>>()?;
+    work.call0()
+}
