@@ -52,7 +52,7 @@ def write_held(tensors: Iterable[Any], write: Callable[[], object]) -> None:
 
 def _storages_of(values: Iterable[Any]) -> list[Any]:
     """The CPU storages of the values that are dense torch tensors or torch storages."""
-    found = []
+    found: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
