@@ -6,6 +6,8 @@ import sys
 import warnings
 
 _LONGEST_TEXT = 1000
+# `contextlib` runs our context managers.
+_OWN_FRAMES = ("tensorkeep", "contextlib")
 
 
 def printable(text: str) -> str:
@@ -99,7 +101,7 @@ class UntrustedWarning(UserWarning):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the line that called into tensorkeep, however deep in it this is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "tensorkeep":
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_FRAMES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -13,29 +13,28 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import tensorkeep.torch
 from tensorkeep import _native
-from tensorkeep._checkpoint.builder import index_trusted
+from tensorkeep._checkpoint.code_survey import CodeRecorder
 from tensorkeep._checkpoint.files import Path, make_folder
 from tensorkeep._checkpoint.loader import naming_errors
-from tensorkeep._checkpoint.reducer import Reducer
+from tensorkeep._checkpoint.resumable import ResumeCheck
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpoint.trust import Trust, Trusted
 from tensorkeep._checkpointer import pending_mark
 from tensorkeep._checkpointer.encoding import reconcile
-from tensorkeep._checkpointer.reading import unbuilt_classes
 from tensorkeep._checkpointer.writer import Writer
-from tensorkeep._errors import UnsupportedFormatError
 from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
 
 __all__ = ["CheckpointIO"]
 
 # `lightning` and `pytorch_lightning` each have their own copy of Fabric.
 _FABRICS = ("lightning.fabric", "lightning_fabric")
-_OF_THIS_PROCESS = ("_writer", "_arena")
+_OF_THIS_PROCESS = ("_writer", "_arena", "_resume_check")
 
 if TYPE_CHECKING or (
     "lightning_fabric" not in sys.modules and importlib.util.find_spec("lightning")
@@ -62,14 +61,16 @@ class CheckpointIO(_Plugin):
         asynchronous: bool = False,
         key: bytes | None = None,
         registry: Any = None,
-        trusted: Iterable[type] = (),
+        trusted: Trusted = (),
     ) -> None:
         self._transforms, self._access = reconcile(transforms, key, registry)
         self._asynchronous = asynchronous
-        self._trusted = list(index_trusted(trusted).values())
+        self._trusted = Trust.of(trusted)
         for fabric in filter(sys.modules.get, _FABRICS):
             sys.modules[f"{fabric}.plugins"].CheckpointIO.register(type(self))
-            self._trusted.append(sys.modules[f"{fabric}.utilities.data"].AttributeDict)
+            own_dict = sys.modules[f"{fabric}.utilities.data"].AttributeDict
+            self._trusted = self._trusted.with_listed([own_dict])
+        self._resume_check = ResumeCheck()
         self._writer = Writer()
         self._arena: _native.SnapshotArena | None = None
 
@@ -82,7 +83,7 @@ class CheckpointIO(_Plugin):
         self.wait()
         start = time.monotonic()
         make_folder(os.path.dirname(path))
-        reducer = Reducer(keep_numpy=True, keep_storages=True)
+        reducer = CodeRecorder(keep_numpy=True, keep_storages=True)
         format = "tk" if self._transforms else "torch"
         saver = Saver(path, format=format, transforms=self._transforms, reducer=reducer)
         # Lightning's spawning launcher hands this file to another process at once.
@@ -90,13 +91,16 @@ class CheckpointIO(_Plugin):
         # Only rank 0 saves, and the others must not load what this is about to replace.
         if not may_defer or (mark := pending_mark.announce(path)) is None:
             saver.save(checkpoint)
-            return
-        with mark, naming_errors(reducer.loaders):
-            draft = saver.draft(checkpoint)
-            self._arena = self._arena or _native.SnapshotArena()
-            self._arena.snapshot(draft)
-            self._writer.start(functools.partial(self._commit, draft, path, mark.pop_all(), start))
-        report_since("save.stall.ms", called)
+        else:
+            with mark, naming_errors(reducer.loaders):
+                draft = saver.draft(checkpoint)
+                self._arena = self._arena or _native.SnapshotArena()
+                self._arena.snapshot(draft)
+                commit = functools.partial(self._commit, draft, path, mark.pop_all(), start)
+                self._writer.start(commit)
+            report_since("save.stall.ms", called)
+        self._resume_check.warn_of_refusals(reducer, self._trusted.with_safe_globals())
+        self._resume_check.warn_of_datasets(reducer)
 
     def _commit(self, draft: _native.Draft, path: str, mark: ExitStack, start: float) -> str:
         try:
@@ -115,16 +119,13 @@ class CheckpointIO(_Plugin):
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Builds no class outside `trusted`, whatever `weights_only` says."""
+        """Uses only `trusted` and torch's safe globals, whatever `weights_only` says."""
         path = _local(path)
         self.wait()
         pending_mark.wait_for(path)
         checkpoint: dict[str, Any] = tensorkeep.torch.load(
-            path, map_location or "cpu", trusted=self._trusted, **self._access
+            path, map_location or "cpu", trusted=self._trusted, _unbuilt="refuse", **self._access
         )
-        if unknown := unbuilt_classes(checkpoint):
-            cause = f"it names {', '.join(unknown)}; pass the classes that you trust in trusted="
-            raise UnsupportedFormatError(cause, path)
         _end_spent_passes(checkpoint)
         return checkpoint
 

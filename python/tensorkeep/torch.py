@@ -10,15 +10,18 @@ from __future__ import annotations
 
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from mmap import MAP_PRIVATE
 from typing import Any
 
 import torch
+from torch.utils.serialization import config
 
 from tensorkeep._checkpoint.files import Source, Target
 from tensorkeep._checkpoint.placing import Place
-from tensorkeep._checkpoint.reading import Checkpoint
+from tensorkeep._checkpoint.reading import Checkpoint, UnbuiltPolicy
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpoint.trust import Trust, Trusted
 
 __all__ = ["lazy_load", "load", "save"]
 
@@ -38,6 +41,7 @@ def save(
 
     The file is always a zip with a protocol 2 pickle, which `torch.load` reads in every mode.
     """
+    _refuse_skip_data()
     if pickle_module.__name__ not in ("pickle", "_pickle"):
         raise ValueError(f"tensorkeep has its own pickler, and cannot use {pickle_module.__name__}")
     if not _use_new_zipfile_serialization:
@@ -58,9 +62,16 @@ def load(
 ) -> Any:
     """`torch.load`, for any format and with checksums checked.
 
-    No code from the file runs, whatever `weights_only` and `pickle_module` say: objects come back
-    as `Opaque` unless their class is in `trusted=` or was given to `add_safe_globals`.
+    No code from the file runs, whatever `weights_only` and `pickle_module` say, unless it is in
+    `trusted=` or was given to `add_safe_globals`. Other objects come back as `Opaque`, and an
+    `UntrustedWarning` lists them.
     """
+    mmap = config.load.mmap if mmap is None else mmap
+    if mmap and config.load.mmap_flags not in (None, MAP_PRIVATE):
+        raise NotImplementedError(
+            "tensorkeep maps files copy-on-write only, and set_default_mmap_options asks for a "
+            "shared mapping; use torch.load, or tensorkeep.UntypedStorage.from_file"
+        )
     with _open(f, map_location, **options) as checkpoint:
         return checkpoint._load(dtype, bool(mmap))
 
@@ -75,20 +86,32 @@ def _open(
     source: Source,
     map_location: _MapLocation,
     *,
-    trusted: Iterable[type] = (),
+    trusted: Trusted = (),
     encoding: str | None = None,
     errors: str | None = None,
     fix_imports: bool = True,
     weights_only: bool | None = None,
+    _unbuilt: UnbuiltPolicy = "warn",
     **options: Any,
 ) -> Checkpoint:
     """Accepts the unpickler's arguments and needs none: Python 2 strings lose nothing here."""
-    registered = torch.serialization.get_safe_globals()
-    named = (item[0] if isinstance(item, tuple) else item for item in registered)
-    allowed = [item for item in named if isinstance(item, type)]
-    # torch registers some of its own classes, and those are built here with more checks.
-    allowed = [cls for cls in allowed if not cls.__module__.startswith(("torch.nested", "numpy"))]
-    allowed += [trusted] if isinstance(trusted, type) else trusted
-    return Checkpoint(
-        source, framework="torch", trusted=allowed, _place=Place(map_location), **options
+    _refuse_skip_data()
+    trust, place = Trust.of(trusted).with_safe_globals(), Place(map_location)
+    checkpoint = Checkpoint(
+        source, framework="torch", trusted=trust, _place=place, _unbuilt=_unbuilt, **options
     )
+    is_big = config.load.endianness == torch.serialization.LoadEndianness.BIG
+    if is_big and checkpoint._parts[0].assumes_byte_order:
+        raise NotImplementedError(
+            "the file does not record its byte order, and tensorkeep reads such files as "
+            "little-endian, not as set_default_load_endianness asks; use torch.load"
+        )
+    return checkpoint
+
+
+def _refuse_skip_data() -> None:
+    if torch.serialization._serialization_tls.skip_data:
+        raise NotImplementedError(
+            "tensorkeep does not follow torch.serialization.skip_data; use torch's own function, "
+            "or lazy_load to read a file without its tensor data"
+        )

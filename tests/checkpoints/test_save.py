@@ -149,7 +149,8 @@ def test_metadata_round_trips(tmp_path, suffix):
     path = tmp_path / f"m{suffix}"
     tk.save({"w": ramp(2)}, path, metadata={"step": "7", "é": "\n"})
     tk.convert(path, tmp_path / "copy.pt")
-    assert tk.open(tmp_path / "copy.pt").metadata == {"step": "7", "é": "\n"}
+    added = {"format": "pt"} if suffix == ".safetensors" else {}
+    assert tk.open(tmp_path / "copy.pt").metadata == {"step": "7", "é": "\n"} | added
     assert_same(torch.load(path), {"w": ramp(2)})
 
 

@@ -111,7 +111,7 @@ def test_only_trusted_classes_are_built(protocol):
     partly = tk.load(data, trusted=[Config])
     assert type(partly) is Config and type(partly.stage) is tk.Opaque
     with pytest.raises(TypeError, match="classes"):
-        tk.load(data, trusted=[print])
+        tk.load(data, trusted=["print"])
 
 
 def test_nothing_that_a_file_names_runs(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -73,8 +74,19 @@ def _place_in_file(member: Any) -> int:
     return (member._view.storage_id or 0) if type(member) is LazyTensor else 0
 
 
+def _is_flat(tree: Any) -> bool:
+    """Whether the tree is its own table of names, as most state dicts are."""
+    return (
+        isinstance(tree, dict)
+        and not getattr(tree, "__dict__", {}).keys() - {"_metadata"}
+        and set(map(type, tree)) == {str}
+        and set(map(type, tree.values())) == {LazyTensor}
+        and not any(map(operator.attrgetter("_wrapper"), tree.values()))
+    )
+
+
 def lazy_tensors(tree: Any) -> dict[str, LazyTensor]:
     """Every tensor by its dotted name."""
-    if names._is_flat(tree):
+    if _is_flat(tree):
         return dict(tree)
     return names.unique(names.walk(tree, lambda node: type(node) is LazyTensor, everything_in))

@@ -12,6 +12,7 @@ from tensorkeep._checkpoint.loader import float_dtype
 from tensorkeep._checkpoint.parts import TensorParts
 from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpoint.trust import Trusted
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import Progress
 
@@ -28,7 +29,7 @@ def convert(
     drop_non_tensors: bool = False,
     key: bytes | None = None,
     registry: Any = None,
-    trusted: Iterable[type] = (),
+    trusted: Trusted = (),
     numpy_as: str = "numpy",
     _progress: Progress | None = None,
     **save_options: Any,

@@ -15,7 +15,7 @@ from tensorkeep._checkpoint.reading import Checkpoint
 from tensorkeep._checkpoint.trees import is_stateful, state_for, to_torch_throughout
 from tensorkeep._checkpoint.verify import verify_opened
 from tensorkeep._checkpoint.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
-from tensorkeep._errors import MismatchError, UntrustedWarning, first_few, printable, warn
+from tensorkeep._errors import MismatchError, first_few, printable, warn
 from tensorkeep._storage import cuda
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ def load_into(
         copy_into(direct, loader)
         for value, target in by_torch:
             _tensor_of(target).detach().copy_(_in_torch(value, None, True).detach())
+        _warn_of_unbuilt(checkpoint, [value for value, target in pairs if _loads_itself(target)])
         _load_indirect([pair for pair in pairs if isinstance(pair[1], _Indirect)], was_flattened)
         for value, target in pairs:
             if isinstance(target, _Stateful):
@@ -98,6 +99,11 @@ def load_into(
                 state = live_state.in_live_order(target.owner, state, _modules_in(destination))
                 target.owner.load_state_dict(state)
         return result
+
+
+def _warn_of_unbuilt(checkpoint: Checkpoint, states: list[Any]) -> None:
+    """The objects that are given these states would keep the records in them."""
+    unbuilt.warn_of(checkpoint._name, unbuilt.unbuilt_in(states))
 
 
 def _loads_itself(target: Any) -> bool:
@@ -251,7 +257,6 @@ def _fault(value: Any, target: Any) -> str | None:
         cause = f"holds {printable(first_few(classes, ', '))}; {unbuilt.advice(classes)}"
         if not isinstance(target, _Stateful) or live_state.is_of_torch(target.owner):
             return cause
-        warn(f"a tensor stays unbuilt, since the state {cause}", UntrustedWarning)
     if isinstance(target, _Stateful):
         return live_state.fault_in(target.owner, value)
     shards = subclasses.shards_of(value)

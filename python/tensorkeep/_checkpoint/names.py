@@ -66,11 +66,9 @@ def _attribute_children(attributes: dict[Any, Any], first_visit: bool) -> Iterat
 
 
 def _opaque_children(record: Opaque, first_visit: bool) -> Iterator[tuple[Any, Any]]:
-    if (
-        record._is_new
-        and record.args
-        and not (record.state or record.list_items or record.dict_items)
-    ):
+    state = record.state
+    has_state = bool(state) if isinstance(state, dict | tuple | list) else state is not None
+    if record._is_new and record.args and not (has_state or record.list_items or record.dict_items):
         # A named tuple, most likely, so it gets the names that it has when it is built.
         yield from enumerate(record.args)
         return
@@ -314,27 +312,3 @@ def unique(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             free = f"{name}#{counts[name] + 1}"
         result[free] = value
     return result
-
-
-def _with_tensor_attributes(node: Any, first_visit: bool) -> Children | None:
-    if type(node) is LazyTensor:
-        state = node._wrapper and node._wrapper.state
-        return (attributes_in(state) or {"state": state}).items() if state else None
-    return enumerate(node) if isinstance(node, set | frozenset) else children(node, first_visit)
-
-
-def _is_flat(tree: Any) -> bool:
-    """Whether the tree is its own table of names, as most state dicts are."""
-    return (
-        isinstance(tree, dict)
-        and not getattr(tree, "__dict__", {}).keys() - {"_metadata"}
-        and set(map(type, tree)) == {str}
-        and set(map(type, tree.values())) == {LazyTensor}
-        and not any(map(operator.attrgetter("_wrapper"), tree.values()))
-    )
-
-
-def lazy_tensors(tree: Any) -> dict[str, LazyTensor]:
-    if _is_flat(tree):
-        return dict(tree)
-    return unique(walk(tree, lambda node: type(node) is LazyTensor, _with_tensor_attributes))

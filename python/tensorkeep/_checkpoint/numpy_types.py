@@ -11,8 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep._checkpoint.opaque import Opaque
-from tensorkeep._checkpoint.standard_types import Maker, expect, raw_bytes
+from tensorkeep._checkpoint.standard_types import (
+    DILL_MODULES,
+    Maker,
+    expect,
+    raw_bytes,
+    set_plain_attributes,
+)
 
+CHARACTER_ARRAYS = ("numpy.char.chararray", "numpy.chararray")
 _SCALAR_TYPE = re.compile(r"bool_?|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
@@ -71,17 +78,48 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
     return flat.reshape(_shape(shape), order=order)
 
 
-def _array(record: Opaque) -> Any:
+def _array(args: Any, state: Any) -> Any:
+    """A subclass is built if it is NumPy's own array of strings, or if the caller trusts it."""
     import numpy as np
 
-    if expect(expect(record.args, tuple)[0], Opaque).qualname != "numpy.ndarray":
-        raise TypeError("a subclass of ndarray")
-    shape, dtype, is_fortran, data = record.state[-4:]
-    if expect(dtype, np.dtype).kind != "O":
+    cls = expect(args, tuple)[0]
+    if isinstance(cls, Opaque):
+        known = {"numpy.ndarray": np.ndarray} | dict.fromkeys(CHARACTER_ARRAYS, np.char.chararray)
+        cls = known[cls.qualname]
+    if not issubclass(cls, np.ndarray) or cls.__setstate__ is not np.ndarray.__setstate__:
+        raise TypeError("the class has a state of its own")
+    array = _values(*state[-4:])
+    return array if cls is np.ndarray else array.view(cls)
+
+
+def _values(shape: Any, dtype: Any, is_fortran: Any, data: Any) -> Any:
+    import numpy as np
+
+    if expect(dtype, np.dtype).kind not in "OT":
         return _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
     if len(expect(data, list)) != math.prod(_shape(shape)):
         raise ValueError("the items do not fill the shape")
-    return np.fromiter(data, object, len(data)).reshape(shape)
+    if dtype.kind == "O":
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    # Each use of a shared string becomes a copy.
+    lengths = {id(item): len(item) for item in data if isinstance(item, str)}
+    if sum(lengths.get(id(item), 0) for item in data) > (1 << 28) + 8 * sum(lengths.values()):
+        raise ValueError("the strings repeat one another too often")
+    return np.array([expect(item, str, float, type(None)) for item in data], dtype).reshape(shape)
+
+
+def _string_dtype(coerce: Any, *missing: Any) -> Any:
+    import numpy as np
+
+    options = {"na_object": expect(missing[0], str, float, type(None))} if missing else {}
+    return np.dtypes.StringDType(coerce=bool(expect(coerce, int)), **options)
+
+
+def _dill_array(_reconstruct: Any, args: Any, state: Any, attributes: Any = None) -> Any:
+    array = _array(args, expect(state, tuple))
+    if attributes:
+        set_plain_attributes(array, attributes)
+    return array
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
@@ -97,9 +135,14 @@ _CORES = ("numpy.core", "numpy._core")
 MAKERS: dict[str, Maker] = {
     **{f"{core}.multiarray.scalar": _scalar for core in _CORES},
     **{f"{core}.numeric._frombuffer": _from_buffer for core in _CORES},
+    **{f"{dill}._create_array": _dill_array for dill in DILL_MODULES},
+    "numpy._core._internal._convert_to_stringdtype_kwargs": _string_dtype,
 }
 
 FINISHERS: dict[str, Callable[[Opaque], Any]] = {
     "numpy.dtype": _dtype,
-    **{f"{core}.multiarray._reconstruct": _array for core in _CORES},
+    **{
+        f"{core}.multiarray._reconstruct": lambda call: _array(call.args, call.state)
+        for core in _CORES
+    },
 }

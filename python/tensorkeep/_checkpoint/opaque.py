@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 import reprlib
+import types
 from collections.abc import Iterator
 from typing import Any, Self
 
 from tensorkeep._errors import printable
+
+# The formats crate rewrites `_rebuild_from_type_v2` as this, with (tensor, class, state).
+RETYPE_NAME = ("torch._tensor", "<retype>")
+_RETYPE = ".".join(RETYPE_NAME)
 
 
 class Opaque:
@@ -18,10 +24,24 @@ class Opaque:
     """
 
     __module__ = "tensorkeep"
-    __slots__ = ("_callable", "_is_new", "args", "dict_items", "kwargs", "list_items", "state")
+    __slots__ = (
+        "_callable",
+        "_effects",
+        "_is_new",
+        "_setter",
+        "args",
+        "dict_items",
+        "kwargs",
+        "list_items",
+        "state",
+    )
 
     _callable: Any
     _is_new: bool
+    # The function that takes the state in place of `__setstate__`, if there is one.
+    _setter: Any
+    # Further calls that the pickle makes to complete the object.
+    _effects: tuple[Any, ...]
     args: tuple[Any, ...] | None
     kwargs: dict[str, Any] | None
     state: Any
@@ -35,6 +55,7 @@ class Opaque:
         self = object.__new__(cls)
         self._callable, self._is_new, self.args, self.kwargs = callable_, is_new, args, kwargs
         self.state, self.list_items, self.dict_items = None, [], {}
+        self._setter, self._effects = None, ()
         return self
 
     @classmethod
@@ -44,19 +65,29 @@ class Opaque:
     @property
     def qualname(self) -> str:
         """The module and name of the class, or of the function that makes the object."""
+        if self._maker == _RETYPE and self.args and len(self.args) == 3:
+            cls = self.args[1]
+            if isinstance(cls, type | Opaque):
+                return cls._maker if isinstance(cls, Opaque) else qualified_name(cls)
+        return self._maker
+
+    @property
+    def _maker(self) -> str:
+        """The name of what the pickle calls."""
         target: Any = self
         while isinstance(target, Opaque) and target.args is not None:
             target = target._callable
         if isinstance(target, Opaque):
             return ".".join(target._callable)
-        if isinstance(target, type):
-            return f"{target.__module__}.{target.__qualname__}"
-        return f"<{type(target).__name__}>"
+        return qualified_name(target if hasattr(target, "__name__") else type(target))
 
     def _attributes(self) -> dict[Any, Any]:
         return attributes_in(self.state) or {}
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("_setter", "_effects"):
+            # The pickles of earlier releases have neither.
+            return None if name == "_setter" else ()
         if name.startswith("__") or name in Opaque.__slots__:
             raise AttributeError(name)
         try:
@@ -123,6 +154,16 @@ class Size(tuple[int, ...]):
     """A `torch.Size` without torch: a tuple that is saved as one."""
 
     __slots__ = ()
+
+
+def qualified_name(code: Any) -> str:
+    """The name by which a pickle refers to a class or a function."""
+    name = getattr(code, "__qualname__", None) or code.__name__
+    if isinstance(code, types.BuiltinFunctionType) and "." in name:
+        # `torch.relu` is pickled as an attribute of a class in another module.
+        owner = code.__reduce__()[1][0]
+        return f"{getattr(owner, '__module__', 'builtins')}.{name}"
+    return f"{getattr(code, '__module__', None) or pickle.whichmodule(code, name)}.{name}"  # type: ignore[attr-defined]
 
 
 def attributes_in(state: Any) -> dict[Any, Any] | None:

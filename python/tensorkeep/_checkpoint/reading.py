@@ -6,18 +6,24 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Literal, Self
 
-from tensorkeep._checkpoint import names
-from tensorkeep._checkpoint.builder import Builder, index_trusted
+from tensorkeep._checkpoint import contents, unbuilt
+from tensorkeep._checkpoint.builder import Builder
+from tensorkeep._checkpoint.casting import watching_overflow
 from tensorkeep._checkpoint.files import Path, Source, name_of, open_native
 from tensorkeep._checkpoint.lazy import LazyTensor
 from tensorkeep._checkpoint.loader import Loader, float_dtype
 from tensorkeep._checkpoint.placing import Place, place_for
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._checkpoint.trust import NO_TRUST, Trust, Trusted
+from tensorkeep._errors import CheckpointError
+from tensorkeep._forks import cached_property
 from tensorkeep._native import Access, OpenedFile
 from tensorkeep.metrics._library import report_if_checksum
+
+# What a load does about objects that it leaves unbuilt.
+UnbuiltPolicy = Literal["allow", "warn inside objects", "warn", "refuse"]
 
 
 class Checkpoint:
@@ -32,12 +38,14 @@ class Checkpoint:
         framework: str = "numpy",
         key: bytes | None = None,
         registry: Any = None,
-        trusted: Iterable[type] = (),
+        trusted: Trusted = (),
         verify: bool | None = None,
         _place: Place | None = None,
+        _unbuilt: UnbuiltPolicy = "allow",
     ) -> None:
         loader = Loader(framework, verify, _place)
-        self._trusted = index_trusted(trusted)
+        self._trusted = Trust.of(trusted)
+        self._unbuilt = _unbuilt
         self._name = name_of(source)
         with self._blaming():
             opened, self._reader = open_native(source, access_for(key, registry))
@@ -52,17 +60,18 @@ class Checkpoint:
             raise ValueError("the checkpoint is closed")
         return self._open
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> Any:
         """The saved object, with `LazyTensor` leaves and `Opaque` records."""
-        with self._blaming():
-            return _lazy_tree(*self._parts, self._trusted)
+        opened, loader = self._parts
+        with self._blaming(), without_collection():
+            return self._build(opened.lazy_leaves(LazyTensor, loader))
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
         """Every tensor by its dotted name, those inside `Opaque` records too."""
         with self._blaming():
-            return names.lazy_tensors(_lazy_tree(*self._parts, {}) if self._trusted else self.tree)
+            return self._lazy_tensors() if self._trusted else contents.lazy_tensors(self.tree)
 
     @property
     def classes(self) -> list[str]:
@@ -72,13 +81,26 @@ class Checkpoint:
 
     def _load(self, dtype: Any = None, mmap: bool = False) -> Any:
         opened, loader = self._parts
-        with self._blaming():
-            leaves = loader.load(
-                opened.views(), cast=float_dtype(dtype), whole_storages=True, mmap=mmap
+        with self._blaming(), watching_overflow(cast := float_dtype(dtype), self._lazy_tensors):
+            tree = self._build(
+                loader.load(opened.views(), cast=cast, whole_storages=True, mmap=mmap)
             )
-            tree = build_tree(opened, loader, self._trusted, leaves)
         if self._reader:
             self._reader.leave_at(opened.end)
+        return tree
+
+    def _lazy_tensors(self) -> dict[str, LazyTensor]:
+        return contents.lazy_tensors(_lazy_tree(*self._parts))
+
+    def _build(self, leaves: list[Any]) -> Any:
+        builder = Builder(*self._parts, self._trusted)
+        tree = builder.build(leaves)
+        if self._unbuilt == "refuse":
+            unbuilt.refuse(builder.unbuilt(tree))
+        if self._unbuilt != "allow" and (
+            self._unbuilt != "warn inside objects" or builder.unbuilt()
+        ):
+            unbuilt.warn_of(self._name, builder.unbuilt(tree), builder.demoted)
         return tree
 
     @contextlib.contextmanager
@@ -113,10 +135,10 @@ def access_for(key: bytes | None, registry: Any) -> Access:
     return access(key, registry)
 
 
-def _lazy_tree(opened: OpenedFile, loader: Loader, trusted: dict[str, type]) -> Any:
+def _lazy_tree(opened: OpenedFile, loader: Loader) -> Any:
     with without_collection():
         leaves = opened.lazy_leaves(LazyTensor, loader)
-        return build_tree(opened, loader, trusted, leaves)
+        return build_tree(opened, loader, NO_TRUST, leaves)
 
 
 @contextlib.contextmanager
@@ -131,21 +153,13 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def build_tree(
-    opened: OpenedFile, loader: Loader, trusted: dict[str, type], leaves: list[Any]
-) -> Any:
-    try:
-        return opened.build(Builder(loader, trusted, opened.pickled_size), leaves)
-    except (CheckpointError, MemoryError, ImportError, OSError, Warning):
-        raise
-    except Exception as error:
-        cause = f"the saved objects cannot be built: {type(error).__name__}: {error}"
-        raise CorruptCheckpointError(cause) from error
+def build_tree(opened: OpenedFile, loader: Loader, trust: Trust, leaves: list[Any]) -> Any:
+    return Builder(opened, loader, trust).build(leaves)
 
 
 def _name_storage(opened: OpenedFile, storage: int) -> str | None:
     with contextlib.suppress(CheckpointError):
-        for name, tensor in names.lazy_tensors(_lazy_tree(opened, Loader("numpy"), {})).items():
+        for name, tensor in contents.lazy_tensors(_lazy_tree(opened, Loader("numpy"))).items():
             if tensor._view.storage_id == storage:
                 return name
     return None
@@ -157,24 +171,32 @@ def open(
     framework: str = "numpy",
     key: bytes | None = None,
     registry: Any = None,
-    trusted: Iterable[type] = (),
+    trusted: Trusted = (),
     verify: bool | None = None,
 ) -> Checkpoint:
     """Opens a path, a folder, bytes or a binary file object, without reading its tensors.
 
-    The format is told from the content, and no code that the file names is run: only classes in
-    `trusted` are built. `verify=True` checks a whole record even when a slice of it is read, and
+    The format is told from the content, and no code that the file names is run: only the classes,
+    functions and packages in `trusted` are used, or with `"all"` whatever pickle would.
+    `verify=True` checks a whole record even when a slice of it is read, and
     `verify=False` checks nothing. `key` opens an encrypted checkpoint and refuses any other;
     `registry` supplies the transforms that are not built in.
     """
+    trust = Trust.of(trusted)
     return Checkpoint(
-        source, framework=framework, key=key, registry=registry, trusted=trusted, verify=verify
+        source,
+        framework=framework,
+        key=key,
+        registry=registry,
+        trusted=trust,
+        verify=verify,
+        _unbuilt="warn inside objects" if trust else "allow",
     )
 
 
 def lazy_load(source: Source, **options: Any) -> Any:
     """The saved object with `LazyTensor` leaves. Takes the options of `open`."""
-    with open(source, **options) as checkpoint:
+    with Checkpoint(source, _unbuilt="warn inside objects", **options) as checkpoint:
         return checkpoint.tree
 
 
@@ -198,7 +220,12 @@ def load(
         raise TypeError(f"{name}= is an argument of tensorkeep.torch.load, not of tensorkeep.load")
     place = place_for(device, framework)
     with Checkpoint(
-        source, framework=framework, verify=verify, _place=place, **open_options
+        source,
+        framework=framework,
+        verify=verify,
+        _place=place,
+        _unbuilt="warn inside objects",
+        **open_options,
     ) as checkpoint:
         return checkpoint._load(dtype, mmap)
 

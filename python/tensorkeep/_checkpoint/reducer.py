@@ -36,6 +36,8 @@ class Recipe(NamedTuple):
     items: Sequence[Any] = ()
     entries: Sequence[tuple[Any, Any]] = ()
     is_container: bool = False
+    setter: Any = None
+    effects: Sequence[Any] = ()
 
 
 class Reducer:
@@ -115,6 +117,8 @@ def _reduce_opaque(record: Opaque) -> TensorView | Name | Recipe:
         record.state,
         record.list_items,
         entries,
+        setter=record._setter,
+        effects=record._effects,
     )
 
 
@@ -145,8 +149,6 @@ def _reduce_object(value: Any) -> Name | Recipe:
         return _global_name(value, reduced)
     padded: list[Any] = [*reduced, *[None] * (6 - len(reduced))]
     function, args, state, items, entries, state_setter = padded
-    if state_setter is not None:
-        raise UnsavableValueError(f"a {type(value).__name__} needs a state setter to be rebuilt")
     is_new = getattr(function, "__name__", None) == "__newobj__"
     if is_new:
         function, args = args[0], args[1:]
@@ -158,6 +160,7 @@ def _reduce_object(value: Any) -> Name | Recipe:
         items=list(items or ()),
         entries=[(key, item) for key, item in entries or ()],
         is_container=isinstance(value, Mapping | Sequence),
+        setter=state_setter,
     )
 
 

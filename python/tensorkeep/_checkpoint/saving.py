@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkeep import _native
 from tensorkeep._checkpoint import dcp_export, flat, shards
+from tensorkeep._checkpoint.casting import watching_overflow
 from tensorkeep._checkpoint.dcp_files import ItemWriter
 from tensorkeep._checkpoint.files import FileWriter, Target, is_special, name_of
 from tensorkeep._checkpoint.lazy import LazyTensor
@@ -108,7 +109,10 @@ class Saver:
     def save_unreported(self, tree: Any) -> None:
         """For a part of a larger piece of work, which has metrics of its own."""
         try:
-            with naming_errors(self._loaders):
+            with (
+                naming_errors(self._loaders),
+                watching_overflow(self._cast, lambda: flat.leaves(tree)),
+            ):
                 if self._items:
                     folder = name_of(self._target)
                     dcp_export.export(tree, folder, self._items, self._reducer, self._progress)
@@ -128,7 +132,7 @@ class Saver:
         if self.format == "torch":
             return Draft.torch(tree, self._reducer, list(self.metadata.items()), self._cast)
         # transformers looks for this entry.
-        metadata = self.metadata or {"format": "pt"}
+        metadata = self.metadata | {"format": self.metadata.get("format", "pt")}
         tensors = self._flatten(tree, "safetensors")
         return Draft.safetensors(list(tensors.items()), list(metadata.items()), self._cast)
 
@@ -137,7 +141,8 @@ class Saver:
         self._loaders.update(
             leaf._loader for leaf in values.values() if isinstance(leaf, LazyTensor)
         )
-        return flat.require_views(values, holder)
+        views = flat.require_views(values, holder)
+        return {name: view.named(name) for name, view in views.items()} if self._cast else views
 
     def _write(self, draft: Draft) -> None:
         target = self._target

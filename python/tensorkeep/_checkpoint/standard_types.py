@@ -19,6 +19,8 @@ from tensorkeep._checkpoint.opaque import Opaque, attributes_in
 
 Maker = Callable[..., Any]
 
+DILL_MODULES = ("dill._dill", "dill.dill")
+
 # These may also stand alone as values, as the factory of a defaultdict does.
 PLAIN_CLASSES: dict[str, type] = {
     f"{cls.__module__}.{cls.__name__}": cls
@@ -69,10 +71,22 @@ def _deque(items: Any = (), maxlen: Any = None) -> collections.deque[Any]:
     return collections.deque(expect(items, tuple, list), expect(maxlen, int, type(None)))
 
 
-def _defaultdict(factory: Any = None) -> collections.defaultdict[Any, Any]:
-    if factory is not None and not any(factory is cls for cls in PLAIN_CLASSES.values()):
-        raise TypeError("the factory would have to be imported")
-    return collections.defaultdict(factory)
+def _no_factory(factory: None = None) -> collections.defaultdict[Any, Any]:
+    """The builder sees to a factory that is a class or a function."""
+    return collections.defaultdict(expect(factory, type(None)))
+
+
+def _none_type(argument: Any, spelling: Any = None) -> type:
+    if type(argument) is not type(spelling) or argument != spelling:
+        raise ValueError("it is another type")
+    return type(None)
+
+
+def _dill_repr(text: Any) -> Any:
+    """dill spells these few values as text for `eval`."""
+    if bounds := re.fullmatch(r"range\((-?\d+), (-?\d+)(?:, (-?\d+))?\)", expect(text, str)):
+        return range(*map(int, filter(None, bounds.groups())))
+    return {"Ellipsis": ..., "NotImplemented": NotImplemented}[text]
 
 
 def _fraction(*parts: Any) -> Any:
@@ -93,11 +107,12 @@ MAKERS: dict[str, Maker] = {
     "builtins.complex": _taking("builtins.complex", int, float),
     "builtins.range": _taking("builtins.range", int),
     "builtins.slice": _taking("builtins.slice", int, float, str, type(None)),
+    "builtins.type": lambda value: _none_type(value),
     "builtins.set": lambda: set(),
     "builtins.frozenset": lambda: frozenset(),
     "collections.OrderedDict": lambda: collections.OrderedDict(),
     "collections.Counter": _taking("collections.Counter", dict),
-    "collections.defaultdict": _defaultdict,
+    "collections.defaultdict": _no_factory,
     "collections.deque": _deque,
     "datetime.date": _moment("datetime.date"),
     "datetime.datetime": _moment("datetime.datetime"),
@@ -108,6 +123,8 @@ MAKERS: dict[str, Maker] = {
     "fractions.Fraction": _fraction,
     "argparse.Namespace": lambda: _standard("argparse.Namespace")(),
     "types.SimpleNamespace": lambda: types.SimpleNamespace(),
+    **{f"{dill}._eval_repr": _dill_repr for dill in DILL_MODULES},
+    **{f"{dill}._load_type": lambda name: _none_type(name, "NoneType") for dill in DILL_MODULES},
     **{
         f"{module}.{name}": _path(cls)
         for module in ("pathlib", "pathlib._local")

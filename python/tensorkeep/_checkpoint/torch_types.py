@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _native
@@ -13,6 +12,7 @@ from tensorkeep._checkpoint.parts import COMPOSITES, TensorParts
 from tensorkeep._checkpoint.views import is_array, remember_origin
 from tensorkeep._checkpoint.wrappers import Wrapper
 from tensorkeep._dtypes import torch_dtype
+from tensorkeep._forks import cached_property
 
 if TYPE_CHECKING:
     from tensorkeep._checkpoint.loader import Loader
@@ -72,7 +72,7 @@ class TorchTypes:
             return None
         return (self._torch_size if self._with_torch else Size)(lengths)
 
-    @functools.cached_property
+    @cached_property
     def _torch_size(self) -> type:
         import torch
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorkeep._checkpoint import folders
 from tensorkeep._checkpoint.files import Source, name_of
 from tensorkeep._checkpoint.folders import Member
 from tensorkeep._checkpoint.reading import Checkpoint
+from tensorkeep._checkpoint.trust import Trusted
 from tensorkeep._errors import (
     CheckpointError,
     ChecksumError,
@@ -70,7 +71,7 @@ def verify(
     *,
     key: bytes | None = None,
     registry: Any = None,
-    trusted: Iterable[type] = (),
+    trusted: Trusted = (),
     _progress: Progress | None = None,
 ) -> VerifyReport:
     """Reads all of a checkpoint in bounded memory, and checks its structure and its checksums.

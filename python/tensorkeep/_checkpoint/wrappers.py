@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from tensorkeep._checkpoint.opaque import Opaque, attributes_in, set_attributes, set_state
+from tensorkeep._checkpoint.opaque import (
+    RETYPE_NAME,
+    Opaque,
+    attributes_in,
+    set_attributes,
+    set_state,
+)
 
-# The formats crate rewrites `_rebuild_from_type_v2` as this, with (tensor, class, state).
-RETYPE = Opaque._reference("torch._tensor", "<retype>")
+RETYPE = Opaque._reference(*RETYPE_NAME)
 PARAMETER = Opaque._reference("torch._utils", "_rebuild_parameter")
 _PARAMETER_WITH_STATE = Opaque._reference("torch._utils", "_rebuild_parameter_with_state")
 NAMES = frozenset(call.qualname for call in (RETYPE, PARAMETER, _PARAMETER_WITH_STATE))

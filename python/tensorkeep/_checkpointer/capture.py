@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep._checkpoint import views
+from tensorkeep._checkpoint import names, views
+from tensorkeep._checkpoint.code_survey import CodeRecorder
 from tensorkeep._checkpoint.opaque import Opaque
-from tensorkeep._checkpoint.reducer import Name, Recipe, Reducer
+from tensorkeep._checkpoint.reducer import Name, Recipe
 from tensorkeep._checkpoint.trees import is_stateful
 from tensorkeep._checkpointer import generators
 from tensorkeep._native import TensorView
@@ -44,36 +46,69 @@ def members(value: Any) -> dict[Any, Any]:
     return {key: member for key, member in pairs if type(member) not in _PLAIN}
 
 
-def _values(value: Any, on_path: frozenset[int]) -> Any:
+def _captured(value: Any, _context: None) -> Any:
     """The value itself, unless it is or holds something stateful."""
     if (stateful := as_stateful(value)) is not None:
         return stateful.state_dict()
-    if id(value) in on_path or not (inside := members(value)):
+    if not (inside := members(value)):
         return value
-    on_path |= {id(value)}
-    changed = {
-        key: captured
-        for key, member in inside.items()
-        if (captured := _values(member, on_path)) is not member
-    }
-    if not changed:
-        return value
-    if isinstance(value, dict):
-        return value | changed
-    return type(value)(changed.get(index, member) for index, member in enumerate(value))
+
+    def combine(results: list[Any]) -> Any:
+        changed = {
+            key: new for key, new in zip(inside, results, strict=True) if new is not inside[key]
+        }
+        if not changed:
+            return value
+        if isinstance(value, dict):
+            return value | changed
+        return type(value)(changed.get(index, member) for index, member in enumerate(value))
+
+    return names.Branch(((member, None) for member in inside.values()), combine)
+
+
+def split(state: Mapping[Any, Any]) -> tuple[list[Any], list[Any]]:
+    """The stateful objects in the state, and the other values beside them."""
+    objects, values, seen, pending = [], [], set(), [dict(state)]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if (stateful := as_stateful(value)) is not None:
+            objects.append(stateful)
+        elif type(value) in _CONTAINERS:
+            pending += members(value).values()
+            values += value if isinstance(value, dict) else ()
+            values.append(getattr(value, "default_factory", None))
+        else:
+            values.append(value)
+    return objects, values
+
+
+def states_of(objects: list[Any]) -> list[Any]:
+    """What the objects would save, as far as asking them changes nothing."""
+    states = []
+    for owner in objects:
+        # Asking a loader for its state would start it.
+        is_loader = hasattr(owner, "dataset") and hasattr(owner, "batch_sampler")
+        parts = (owner.dataset, owner.sampler, owner.batch_sampler) if is_loader else (owner,)
+        for part in filter(is_stateful, parts):
+            # An object that has not run yet may have no state to give.
+            with contextlib.suppress(Exception):
+                states.append(part.state_dict())
+    return states
 
 
 def capture(state: Mapping[Any, Any], reducer: TypeRecorder) -> dict[Any, Any]:
     """The tree to save with `reducer`. It still refers to the live tensors."""
     if OWN_ENTRY in state:
         raise ValueError(f"the key {OWN_ENTRY!r} is reserved")
-    tree = {key: _values(value, frozenset()) for key, value in state.items()}
+    tree = {key: names.fold(value, None, _captured) for key, value in state.items()}
     # Last, since a loader's `state_dict` may draw a seed, and the reducer must have seen all else.
     tree[OWN_ENTRY] = {"generators": generators.capture_globals(), "types": reducer}
     return tree
 
 
-class TypeRecorder(Reducer):
+class TypeRecorder(CodeRecorder):
     """Notes which library each array is from, since all are stored as tensors.
 
     Met in the tree, it saves its notes: the framework to build the tree for, the arrays that are
@@ -96,7 +131,7 @@ class TypeRecorder(Reducer):
         if views.is_torch(value) or type(value).__module__.partition(".")[0] == "torch":
             self._has_torch_values = True
         elif isinstance(value, Opaque):
-            self._opaque.add(value.qualname)
+            self._opaque.add(value._maker)
         elif views.is_jax(value):
             self._arrays["jax"].append(value)
         elif isinstance(reduced, TensorView) and not isinstance(value, TensorView):

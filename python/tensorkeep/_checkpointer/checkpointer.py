@@ -9,18 +9,19 @@ import math
 import operator
 import os
 import sys
-import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from tensorkeep import _native
-from tensorkeep._checkpoint.builder import index_trusted
+from tensorkeep._checkpoint.code_survey import code_in
 from tensorkeep._checkpoint.loader import naming_errors
 from tensorkeep._checkpoint.reading import Checkpoint
+from tensorkeep._checkpoint.resumable import ResumeCheck
 from tensorkeep._checkpoint.saving import Saver
+from tensorkeep._checkpoint.trust import Trust, Trusted
 from tensorkeep._checkpointer import capture, reading, step_folders
 from tensorkeep._checkpointer.encoding import reconcile
 from tensorkeep._checkpointer.folder import Folder, StepFile
@@ -34,6 +35,7 @@ from tensorkeep._errors import (
     CorruptCheckpointError,
     MismatchError,
 )
+from tensorkeep._forks import ProcessLock
 from tensorkeep.metrics._library import report_since
 
 if TYPE_CHECKING:
@@ -69,7 +71,7 @@ class Checkpointer:
         transforms: Sequence[Any] = (),
         key: bytes | None = None,
         registry: Any = None,
-        trusted: Iterable[type] = (),
+        trusted: Trusted = (),
         handle_sigterm: bool = False,
         read_only: bool = False,
         distributed: bool = True,
@@ -77,7 +79,9 @@ class Checkpointer:
         self._folder = Folder(directory)
         self._transforms, self._access = reconcile(transforms, key, registry)
         self._suffix = ".tk" if self._transforms else ".pt"
-        self._trusted = tuple(index_trusted(trusted).values())
+        self._trusted = Trust.of(trusted)
+        self._resume_check = ResumeCheck()
+        self._initial_code: list[Any] | None = None
         read_metadata = functools.partial(_metadata, **self._access)
         self._retention = Retention(keep, keep_every, keep_best, best, read_metadata)
         self._read_only = read_only
@@ -86,7 +90,7 @@ class Checkpointer:
         self._jobs: list[Job] = []
         self._arena: _native.SnapshotArena | None = _native.SnapshotArena()
         self._writer = Writer()
-        self._turn = threading.RLock()
+        self._turn = ProcessLock()
         self._has_saved = False
         self._last_score: dict[int, float] = {}
         self._termination = TerminationFlag() if handle_sigterm else None
@@ -137,7 +141,7 @@ class Checkpointer:
         if score is not None:
             metadata[capture.SCORE_KEY] = repr(score)
         path = self._folder.path_for(step, self._suffix)
-        with self._turn:
+        with self._turn.of_this_process():
             arena = self._become_writer()
             self._writer.wait()
             start = time.monotonic()
@@ -154,8 +158,24 @@ class Checkpointer:
             pending = Pending(draft, path, step, math.nan if score is None else score, start)
             commit = functools.partial(pending.commit, self._folder, self._retention)
             future = self._writer.start(commit)
+            self._check_resume(state, reducer)
         report_since("save.stall.ms", called)
         return future
+
+    def _trust_with(self, objects: list[Any], values: list[Any]) -> Trust:
+        return self._trusted.with_safe_globals().with_live(
+            values, lambda: capture.states_of(objects)
+        )
+
+    def _check_resume(self, state: Mapping[Any, Any], saved: capture.TypeRecorder) -> None:
+        """A resume starts from the values that this run gave to `restore`, not from today's."""
+        objects, values = capture.split(state)
+        trust = self._trust_with(
+            objects, values if self._initial_code is None else self._initial_code
+        )
+        self._resume_check.warn_of_refusals(saved, trust)
+        self._resume_check.warn_of_datasets(saved)
+        self._resume_check.warn_of_copies(saved)
 
     def _become_writer(self) -> _native.SnapshotArena:
         if self._arena is None:
@@ -193,18 +213,22 @@ class Checkpointer:
         """
         if not isinstance(state, MutableMapping):
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
-        with self._turn:
+        with self._turn.of_this_process():
             self._writer.wait()
             step = None if step is None else _checked_step(step)
             self._last_score = {}
-            options = {"trusted": self._trusted, **self._access}
+            objects, values = capture.split(state)
+            if self._initial_code is None:
+                self._initial_code = list(code_in(values).values())
+            trust = self._trust_with(objects, values)
+            options = {"trusted": trust, **self._access}
             if self._arena is not None and (job := self._job()):
                 return job.restore(state, step, strict, generators, options)
             in_group = self._is_in_group()
             if in_group or any(os.path.isdir(file.path) for file in self._folder.files()):
                 with contextlib.closing(self._new_job(alone=not in_group)) as job:
                     return job.restore(state, step, strict, generators, options)
-            found = self._read_newest(step)
+            found = self._read_newest(step, trust)
         if found is None:
             return None
         file, saved, generator_states = found
@@ -218,7 +242,7 @@ class Checkpointer:
             restore_globals(generator_states)
         return file.step
 
-    def _read_newest(self, step: int | None) -> tuple[StepFile, Any, Any] | None:
+    def _read_newest(self, step: int | None, trust: Trust) -> tuple[StepFile, Any, Any] | None:
         failures: dict[StepFile, Exception] = {}
         # The folder is listed anew each time, since its writer may be another process.
         while untried := [
@@ -228,7 +252,7 @@ class Checkpointer:
         ]:
             file = untried[-1]
             try:
-                contents = reading.read(file.path, trusted=self._trusted, **self._access)
+                contents = reading.read(file.path, trusted=trust, **self._access)
             except (CheckpointError, OSError) as error:
                 if isinstance(error, FileNotFoundError) and not os.path.lexists(file.path):
                     continue

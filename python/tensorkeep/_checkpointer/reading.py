@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import errno
-import gc
-import types
-from collections.abc import Collection
 from typing import Any
 
+from tensorkeep._checkpoint import unbuilt
+from tensorkeep._checkpoint.builder import Builder
 from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.opaque import Opaque
 from tensorkeep._checkpoint.reading import Checkpoint, build_tree
+from tensorkeep._checkpoint.trust import NO_TRUST
 from tensorkeep._checkpointer.capture import OWN_ENTRY, VERSION, VERSION_KEY
 from tensorkeep._errors import (
-    CheckpointError,
     CorruptCheckpointError,
     IncompatibleError,
     UnsupportedFormatError,
 )
-
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
 class ForeignFileError(UnsupportedFormatError):
@@ -42,21 +38,18 @@ def read(path: str | bytes, **options: Any) -> tuple[dict[Any, Any], dict[str, A
             raise ForeignFileError("no Checkpointer wrote it")
         if version != str(VERSION):
             raise IncompatibleError(f"it has version {version}; upgrade tensorkeep to resume it")
-        tree = _typed_tree(checkpoint)
+        tree, builder = _typed_tree(checkpoint)
         own = tree.pop(OWN_ENTRY)
-        if unbuilt := unbuilt_classes(tree, own["types"]["opaque"]):
-            raise CheckpointError(
-                f"it holds {', '.join(unbuilt)}, which a file cannot build by itself: "
-                "pass each class in trusted="
-            )
+        unbuilt.refuse(builder.unbuilt(tree, own["types"]["opaque"]))
+        unbuilt.warn_of(checkpoint._name, [], builder.demoted)
     return tree, own["generators"]
 
 
-def _typed_tree(checkpoint: Checkpoint) -> Any:
+def _typed_tree(checkpoint: Checkpoint) -> tuple[Any, Builder]:
     opened, loader = checkpoint._parts
     views = opened.views()
     lazy = [LazyTensor._of(view, loader) for view in views]
-    notes = build_tree(opened, loader, {}, lazy)[OWN_ENTRY]["types"]
+    notes = build_tree(opened, loader, NO_TRUST, lazy)[OWN_ENTRY]["types"]
     unusual = {id(leaf._view): name for name, found in notes["arrays"].items() for leaf in found}
     frameworks = [unusual.get(id(view), notes["framework"]) for view in views]
 
@@ -65,19 +58,5 @@ def _typed_tree(checkpoint: Checkpoint) -> Any:
         own = [view for view, name in zip(views, frameworks, strict=True) if name == framework]
         loaded[framework] = iter(loader.as_framework(framework).load(own, whole_storages=True))
     leaves = [next(loaded[framework]) for framework in frameworks]
-    return build_tree(opened, loader.as_framework(notes["framework"]), checkpoint._trusted, leaves)
-
-
-def unbuilt_classes(tree: Any, saved_as_opaque: Collection[str] = ()) -> list[str]:
-    """The names of the objects that came back as records, in whatever holds them."""
-    names, seen, pending = set(), set(), [tree]
-    while pending:
-        value = pending.pop()
-        if type(value) in (int, float, str) or id(value) in seen or isinstance(value, _CODE):
-            continue
-        seen.add(id(value))
-        if not isinstance(value, Opaque):
-            pending += gc.get_referents(value)
-        elif value.qualname not in saved_as_opaque:
-            names.add(value.qualname)
-    return sorted(names)
+    builder = Builder(opened, loader.as_framework(notes["framework"]), checkpoint._trusted)
+    return builder.build(leaves), builder

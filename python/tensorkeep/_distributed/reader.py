@@ -104,7 +104,7 @@ class Reader(InFolder, StorageReader):
 
     def _vetted(self, items: ItemReader, request: ReadItem, trust: Trust) -> io.BytesIO:
         """The planner unpickles without restriction, so it gets only what we pickled anew."""
-        opened = items.object(request.storage_index.fqn, self._location(request))
+        opened = items.object(request.storage_index.fqn, self._location(request), 0)
         value = _built(opened, trust, None)
         Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(value)
         data.seek(0)
@@ -116,10 +116,10 @@ class Reader(InFolder, StorageReader):
         described: Any = self._metadata.state_dict_metadata[name]
         dtype = described.properties.dtype
         try:
-            view = items.tensor(name, location, math.prod(described.size) * dtype.itemsize)
+            view = items.tensor(name, location, size := math.prod(described.size) * dtype.itemsize)
         except CorruptCheckpointError:
             with contextlib.suppress(CheckpointError):
-                if (opened := items.object(name, location)).globals():
+                if (opened := items.object(name, location, size)).globals():
                     return opened
             raise
         _check_chunk(view, dtype, request)

@@ -23,6 +23,7 @@ from tensorkeep._checkpointer.capture import OWN_ENTRY
 from tensorkeep._checkpointer.step_folders import KeyPath, dotted
 from tensorkeep._distributed import live
 from tensorkeep._errors import UnsavableValueError
+from tensorkeep._storage.holding import while_held
 
 # A named value costs a kilobyte and a millisecond, which a vocabulary, say, would multiply.
 _MOST_NAMED_VALUES = 1024
@@ -188,7 +189,7 @@ class Snapshot:
                 and (memory.shape, memory.dtype) == (tensor.shape, tensor.dtype)
             ):
                 memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            return memory.copy_(tensor)
+            return while_held([tensor], lambda: memory.copy_(tensor))
 
 
 def _pickled(tensor: torch.Tensor, name: str) -> Pickled:

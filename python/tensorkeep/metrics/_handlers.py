@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Any
 
+from tensorkeep._forks import ProcessLock
 from tensorkeep.metrics.api import MetricData, MetricHandler
 
 if TYPE_CHECKING:
@@ -73,9 +74,8 @@ class _InstrumentHandler(MetricHandler):
     """Makes a histogram, a counter or a gauge for each name, according to its last word."""
 
     def __init__(self) -> None:
-        import threading
 
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._recorders: dict[str, Callable[[float], None]] = {}
 
     def emit(self, metric_data: MetricData) -> None:
@@ -83,7 +83,7 @@ class _InstrumentHandler(MetricHandler):
         if name not in self._recorders:
             last = metric_data.name.rpartition(".")[2]
             kind = "histogram" if last == "ms" else "counter" if last in _COUNTED else "gauge"
-            with self._lock:
+            with self._lock.of_this_process():
                 if name not in self._recorders:
                     self._recorders[name] = self._create(name, kind)
         self._recorders[name](float(metric_data.value))

@@ -94,6 +94,8 @@ pub struct Contents {
     pub pickled_size: u64,
     /// The descriptors of a `.tk` file's stages.
     pub transforms: Vec<String>,
+    /// Whether a torch zip in it has no record of its byte order, and is read as little-endian.
+    pub assumes_byte_order: bool,
     pub(crate) spills: Spills,
     pub(crate) chunks: ChunkCache,
     pub(crate) access: Access,

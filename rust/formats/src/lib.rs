@@ -8,6 +8,7 @@
 mod access;
 pub mod bulk;
 mod checkpoint;
+mod counters;
 pub mod dcp;
 mod error;
 mod open;

@@ -78,6 +78,10 @@ pub struct Object {
     pub state: Option<Id>,
     pub items: Vec<Id>,
     pub entries: Vec<(Id, Id)>,
+    /// The function that is given the object and its state, in place of `__setstate__`.
+    pub setter: Option<Id>,
+    /// Calls that are made once the object is filled, for their effect alone.
+    pub effects: Vec<Id>,
 }
 
 impl Object {
@@ -90,6 +94,8 @@ impl Object {
             state: None,
             items: Vec::new(),
             entries: Vec::new(),
+            setter: None,
+            effects: Vec::new(),
         }
     }
 }
@@ -116,6 +122,8 @@ impl Node {
                 .chain(object.items.iter().copied())
                 .chain(object.entries.iter().flat_map(flatten))
                 .chain(object.state)
+                .chain(object.setter)
+                .chain(object.effects.iter().copied())
                 .for_each(visit),
             Node::Persistent(id) => visit(*id),
             _ => {}
@@ -158,6 +166,17 @@ impl Graph {
     /// The ids from position `start` on, in order of creation.
     pub fn ids_from(&self, start: usize) -> impl Iterator<Item = Id> + use<> {
         (start as u32..self.nodes.len() as u32).map(Id)
+    }
+
+    /// For each value by its index, whether `root` leads to it.
+    pub fn reachable_from(&self, root: Id) -> Vec<bool> {
+        let (mut seen, mut pending) = (vec![false; self.len()], vec![root]);
+        while let Some(id) = pending.pop() {
+            if !std::mem::replace(&mut seen[id.index()], true) {
+                self[id].for_each_child(|child| pending.push(child));
+            }
+        }
+        seen
     }
 
     /// Only a hint: if the memory is not to be had, nothing happens.

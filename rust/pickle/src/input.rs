@@ -16,6 +16,11 @@ impl<'a> Input<'a> {
         self.position
     }
 
+    /// The bytes that are not read yet.
+    pub fn rest(&self) -> &'a [u8] {
+        &self.bytes[self.position..]
+    }
+
     #[inline]
     pub fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let needed = self.position.saturating_add(len);
@@ -50,7 +55,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn line(&mut self) -> Result<&'a [u8]> {
-        let rest = &self.bytes[self.position..];
+        let rest = self.rest();
         let len = rest
             .iter()
             .position(|&byte| byte == b'\n')

@@ -4,12 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod dropped;
 mod error;
 mod graph;
 mod input;
 mod limits;
 mod opcode;
 mod reader;
+mod stack;
 mod text;
 mod writer;
 
@@ -17,6 +19,7 @@ pub use error::{Error, ErrorKind};
 pub use graph::{Construction, Global, Graph, Id, Items, Node, Object};
 pub use limits::check_limits;
 pub use reader::read;
+pub use stack::check_stack;
 pub use writer::write;
 
 /// How deep values may nest. Python 3.11 cannot pickle half as deep.

@@ -1,7 +1,7 @@
 //! Refuses graphs that are small but would be ruinous as Python objects.
 
 use crate::error::{ErrorKind, Result};
-use crate::{Graph, Id, MAX_DEPTH, Node};
+use crate::{Graph, Id, MAX_DEPTH, Node, check_stack};
 
 /// Checks the nesting below `root`, and the work of hashing its keys: a tuple that holds the same
 /// tuple twice, sixty times over, is a few hundred bytes of pickle and never finishes hashing.
@@ -38,6 +38,7 @@ impl Survey<'_> {
         if depth > MAX_DEPTH {
             return Err(TOO_DEEP);
         }
+        check_stack(depth)?;
         let node = &self.graph[id];
         let own_cost = match node {
             Node::Str(text) => text.len() / 64,

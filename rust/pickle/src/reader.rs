@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::dropped::{self, Dropped};
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::Input;
 use crate::{Construction, Graph, Id, Items, Node, Object, opcode as op, text};
@@ -18,12 +19,16 @@ pub fn read(graph: &mut Graph, bytes: &[u8]) -> std::result::Result<(Id, usize),
         marks: Vec::new(),
         memo: Memo::default(),
         encoded: HashMap::new(),
+        dropped: Vec::new(),
     };
     loop {
         let offset = machine.input.position();
         match machine.step() {
             Ok(None) => {}
-            Ok(Some(root)) => return Ok((root, machine.input.position())),
+            Ok(Some(root)) => {
+                dropped::attach(machine.graph, root, &machine.dropped);
+                return Ok((root, machine.input.position()));
+            }
             Err(kind) => {
                 graph.truncate(start);
                 return Err(Error { kind, offset });
@@ -75,6 +80,7 @@ struct Machine<'a> {
     memo: Memo,
     /// The bytes made from each string, so that repeating a call cannot multiply memory.
     encoded: HashMap<Id, Id>,
+    dropped: Vec<Dropped>,
 }
 
 const UNDERFLOW: ErrorKind = ErrorKind::Malformed("the stack is empty");
@@ -272,20 +278,26 @@ impl Machine<'_> {
             self.marks.pop();
             return Ok(());
         }
-        let dropped = self.pop()?;
-        // A dropped `setter(object, state)` call is BUILD by other means.
-        let args = self
-            .graph
-            .object(dropped)
-            .and_then(|call| self.graph.sequence(call.args));
-        match args {
-            Some(&[object, state])
-                if self.top() == Ok(object) && self.graph.object(object).is_some() =>
-            {
-                self.set_state(state)
-            }
-            _ => Ok(()),
+        let call = self.pop()?;
+        if self.graph.object(call).is_some() && !self.is_replaced_by_twin(call) {
+            let top = self.top().ok();
+            self.dropped.push(Dropped { call, top });
         }
+        Ok(())
+    }
+
+    /// An object in a cycle through its own arguments is made twice. The pickle drops the second
+    /// one, and fetches the first with its next instruction.
+    fn is_replaced_by_twin(&mut self, dropped: Id) -> bool {
+        let here = Input::new(self.input.rest());
+        let resumed = std::mem::replace(&mut self.input, here);
+        let fetched = match self.input.array() {
+            Ok([code @ (op::GET | op::BINGET | op::LONG_BINGET)]) => self.value(code).ok(),
+            _ => None,
+        };
+        self.input = resumed;
+        let callable = |id| self.graph.object(id).map(|call| &self.graph[call.callable]);
+        fetched.and_then(callable) == callable(dropped)
     }
 
     fn append(&mut self, new: Items) -> Result<()> {
@@ -364,7 +376,39 @@ impl Machine<'_> {
         let call = self.pop_object(Construction::Call)?;
         Ok(self
             .encoded_bytes(&call)
+            .or_else(|| self.dill_type(&call))
             .unwrap_or_else(|| self.graph.add(call)))
+    }
+
+    /// dill spells a built-in type as a call of `_load_type` with its name.
+    fn dill_type(&mut self, call: &Object) -> Option<Id> {
+        const DATA_TYPES: [&str; 15] = [
+            "bool",
+            "bytearray",
+            "bytes",
+            "complex",
+            "dict",
+            "float",
+            "frozenset",
+            "int",
+            "list",
+            "object",
+            "range",
+            "set",
+            "slice",
+            "str",
+            "tuple",
+        ];
+        let graph = &*self.graph;
+        let (("dill._dill" | "dill.dill", "_load_type"), &[name]) =
+            (graph.global(call.callable)?, graph.sequence(call.args)?)
+        else {
+            return None;
+        };
+        let name = DATA_TYPES
+            .into_iter()
+            .find(|known| graph.str(name) == Some(known))?;
+        Some(self.graph.add_global("builtins", name))
     }
 
     /// Before protocol 3, bytes are spelled `_codecs.encode(text, "latin1")`.

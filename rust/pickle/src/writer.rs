@@ -1,7 +1,7 @@
 //! Writes protocol 2, keeping to the opcodes that `torch.load(weights_only=True)` knows.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::{Construction, Graph, Id, MAX_DEPTH, Node, Object, opcode as op};
+use crate::{Construction, Graph, Id, MAX_DEPTH, Node, Object, check_stack, opcode as op};
 
 /// Pickles the value `root`. The bytes depend only on the values and on which of them are shared.
 pub fn write(graph: &Graph, root: Id) -> std::result::Result<Vec<u8>, Error> {
@@ -11,8 +11,7 @@ pub fn write(graph: &Graph, root: Id) -> std::result::Result<Vec<u8>, Error> {
         memo: shared_values(graph, root),
         memo_len: 0,
     };
-    // The slack is for what a tensor expands into.
-    match writer.value(root, MAX_DEPTH + 16) {
+    match writer.value(root, 0) {
         Ok(()) => {
             writer.out.push(op::STOP);
             Ok(writer.out)
@@ -40,6 +39,12 @@ fn shared_values(graph: &Graph, root: Id) -> Vec<Slot> {
         if *slot == Slot::Unused {
             *slot = Slot::UsedOnce;
             graph[id].for_each_child(|child| pending.push(child));
+            // A setter is given the object itself.
+            pending.extend(
+                graph
+                    .object(id)
+                    .and_then(|object| object.setter.and(Some(id))),
+            );
         } else if std::mem::replace(slot, Slot::Shared) == Slot::UsedOnce {
             // A cycle can come back to a value before it exists, and then writes its parts again.
             match &graph[id] {
@@ -62,13 +67,16 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn value(&mut self, id: Id, depth_left: usize) -> Result<()> {
+    fn value(&mut self, id: Id, depth: usize) -> Result<()> {
         if self.recall(id) {
             return Ok(());
         }
-        let depth = depth_left
-            .checked_sub(1)
-            .ok_or(ErrorKind::Limit("nesting"))?;
+        // The slack is for what a tensor expands into.
+        if depth >= MAX_DEPTH + 16 {
+            return Err(ErrorKind::Limit("nesting"));
+        }
+        check_stack(depth)?;
+        let depth = depth + 1;
         match &self.graph[id] {
             Node::None => self.out.push(op::NONE),
             Node::Bool(value) => self
@@ -153,9 +161,22 @@ impl Writer<'_> {
         }
         self.items(&object.items, depth)?;
         self.entries(&object.entries, depth)?;
-        if let Some(state) = object.state {
-            self.value(state, depth)?;
-            self.out.push(op::BUILD);
+        match (object.state, object.setter) {
+            (Some(state), Some(setter)) => {
+                for part in [setter, id, state] {
+                    self.value(part, depth)?;
+                }
+                self.out.extend([op::TUPLE2, op::REDUCE, op::POP]);
+            }
+            (Some(state), None) => {
+                self.value(state, depth)?;
+                self.out.push(op::BUILD);
+            }
+            (None, _) => {}
+        }
+        for &effect in &object.effects {
+            self.value(effect, depth)?;
+            self.out.push(op::POP);
         }
         Ok(())
     }

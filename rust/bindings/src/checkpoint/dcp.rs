@@ -50,8 +50,14 @@ impl ItemReader {
         ))
     }
 
-    fn object(&mut self, py: Python<'_>, name: &str, location: Location) -> PyResult<OpenedFile> {
-        OpenedFile::open(py, || self.0.object(name, place(location)))
+    fn object(
+        &mut self,
+        py: Python<'_>,
+        name: &str,
+        location: Location,
+        size: u64,
+    ) -> PyResult<OpenedFile> {
+        OpenedFile::open(py, || self.0.object(name, place(location), size))
     }
 }
 

@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 
 use pyo3::exceptions::PyException;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
     PyTuple,
 };
 use tensorkeep_formats::Contents;
-use tensorkeep_pickle::{Construction, Graph, Id, Items, MAX_DEPTH, Node, Object};
+use tensorkeep_pickle::{Construction, Graph, Id, Items, MAX_DEPTH, Node, Object, check_stack};
 
 use super::error::UnsavableValueError;
 use super::view::TensorView;
+use crate::once::intern;
 
 type Value<'py> = Bound<'py, PyAny>;
 
@@ -28,6 +28,8 @@ struct Recipe<'py> {
     items: Vec<Value<'py>>,
     entries: Vec<(Value<'py>, Value<'py>)>,
     is_container: bool,
+    setter: Option<Value<'py>>,
+    effects: Vec<Value<'py>>,
 }
 
 pub fn collect(tree: &Value<'_>, reducer: &Value<'_>) -> PyResult<(Contents, Id)> {
@@ -41,7 +43,10 @@ pub fn collect(tree: &Value<'_>, reducer: &Value<'_>) -> PyResult<(Contents, Id)
         depth: 0,
     };
     match collector.value(tree, false) {
-        Ok(root) => Ok((collector.contents, root)),
+        Ok(root) => {
+            collector.contents.spare_counters();
+            Ok((collector.contents, root))
+        }
         Err(error) if error.is_instance_of::<PyException>(tree.py()) => Err(PyErr::from_value(
             reducer.call_method1("explain", (error, collector.path))?,
         )),
@@ -75,6 +80,7 @@ impl<'py> Collector<'_, 'py> {
         if self.depth >= MAX_DEPTH - 16 {
             return Err(UnsavableValueError::new_err("it is nested too deeply"));
         }
+        check_stack(self.depth).map_err(|limit| UnsavableValueError::new_err(limit.to_string()))?;
         self.depth += 1;
         let id = self.compound(value, in_object)?;
         self.depth -= 1;
@@ -200,10 +206,10 @@ impl<'py> Collector<'_, 'py> {
         let id = self.remember(value, Node::None);
         object.items = self.items(recipe.items, in_object)?.into_vec();
         object.entries = self.entries(recipe.entries, in_object)?;
-        object.state = recipe
-            .state
-            .map(|state| self.value(&state, true))
-            .transpose()?;
+        let mut private =
+            |part: Option<Value<'py>>| part.map(|part| self.value(&part, true)).transpose();
+        (object.state, object.setter) = (private(recipe.state)?, private(recipe.setter)?);
+        object.effects = self.items(recipe.effects, true)?.into_vec();
         self.contents.graph[id] = object.into();
         Ok(id)
     }

@@ -4,9 +4,9 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use pyo3::{ffi, intern};
 use tensorkeep_formats::source::{FileSource, Span};
 use tensorkeep_formats::{Checkpoint, Result, bulk, open_path_with, open_source_with};
 
@@ -16,6 +16,7 @@ use super::file_object::ReadFunction;
 use super::to_python::build;
 use super::view::TensorView;
 use crate::memory::borrow_bytes;
+use crate::once::intern;
 use crate::transform::Access;
 
 #[pyclass(frozen, module = "tensorkeep._native")]

@@ -1,14 +1,15 @@
 //! Turns a graph into Python values. What a class or a call becomes is up to a Python builder.
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
     PyTuple,
 };
-use pyo3::{IntoPyObjectExt, intern};
-use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object};
+use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object, check_stack};
 
-use super::error::{CorruptCheckpointError, LimitExceededError};
+use super::error::{CorruptCheckpointError, LimitExceededError, to_python};
+use crate::once::intern;
 
 type Value<'py> = Bound<'py, PyAny>;
 
@@ -49,6 +50,7 @@ impl<'py> Converter<'_, 'py> {
                 "the pickle exceeds the limit on nesting",
             ));
         }
+        check_stack(self.depth).map_err(|limit| to_python(limit.into()))?;
         self.depth += 1;
         let value = self.create(id)?;
         self.depth -= 1;
@@ -141,22 +143,34 @@ impl<'py> Converter<'_, 'py> {
         let created = self
             .builder
             .call_method1(intern!(self.py, "create"), (callable, args, kwargs, is_new))?;
-        if object.state.is_none() && object.items.is_empty() && object.entries.is_empty() {
-            return Ok(created);
+        let is_empty = object.items.is_empty() && object.entries.is_empty();
+        let filled = if is_empty && object.state.is_none() {
+            created
+        } else {
+            self.remember(id, &created);
+            self.fill(created, object)?
+        };
+        self.remember(id, &filled);
+        for &effect in &object.effects {
+            let outcome = self.value(effect)?;
+            self.builder
+                .call_method1("note_effect", (&filled, outcome))?;
         }
-        self.remember(id, &created);
+        Ok(filled)
+    }
+
+    /// An array can be made only once its state is known, so the builder may give a new object.
+    fn fill(&mut self, created: Value<'py>, object: &Object) -> PyResult<Value<'py>> {
         let items = self.values(&object.items)?;
         let entries = object
             .entries
             .iter()
             .map(|&(key, value)| Ok((self.value(key)?, self.value(value)?)));
         let entries = entries.collect::<PyResult<Vec<_>>>()?;
+        let setter = object.setter.map(|setter| self.value(setter)).transpose()?;
         let state = object.state.map(|state| self.value(state)).transpose()?;
-        // An array can be made only once its state is known, so the builder may give a new object.
-        let filled = self
-            .builder
-            .call_method1(intern!(self.py, "fill"), (created, items, entries, state))?;
-        self.remember(id, &filled);
-        Ok(filled)
+        let arguments = (created, items, entries, state, setter);
+        self.builder
+            .call_method1(intern!(self.py, "fill"), arguments)
     }
 }

@@ -126,11 +126,10 @@ impl Item {
         Ok((self.length, crc32(&bytes)))
     }
 
-    pub fn read_object(&self, contents: &mut Contents) -> Result<Id> {
-        self.read_zip(
-            contents,
-            SLACK.max(self.length.saturating_mul(MOST_OBJECT_INFLATION)),
-        )
+    /// `size` is what the metadata says that its values take, if it is a tensor of some kind.
+    pub fn read_object(&self, contents: &mut Contents, size: u64) -> Result<Id> {
+        let inflated = self.length.saturating_mul(MOST_OBJECT_INFLATION);
+        self.read_zip(contents, size.saturating_add(SLACK).max(inflated))
     }
 
     /// `size` is what the metadata says that its values take.

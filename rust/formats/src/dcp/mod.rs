@@ -140,7 +140,7 @@ fn read_value(
     is_subclass: bool,
 ) -> Result<Id> {
     let (dtype, shape, saved_chunks) = match value {
-        SavedValue::Object(place) => return items.locate(name, place)?.read_object(contents),
+        SavedValue::Object(place) => return items.locate(name, place)?.read_object(contents, 0),
         SavedValue::Tensor {
             dtype,
             shape,

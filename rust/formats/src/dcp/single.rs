@@ -29,9 +29,12 @@ impl ItemReader {
         self.0.locate(name, place)?.read_tensor(size)
     }
 
-    pub fn object(&mut self, name: &str, place: Place) -> Result<Checkpoint> {
+    pub fn object(&mut self, name: &str, place: Place, size: u64) -> Result<Checkpoint> {
         let mut contents = Contents::default();
-        let root = self.0.locate(name, place)?.read_object(&mut contents)?;
+        let root = self
+            .0
+            .locate(name, place)?
+            .read_object(&mut contents, size)?;
         check_limits(&contents.graph, root)?;
         Ok(Checkpoint {
             format: Format::Torch,

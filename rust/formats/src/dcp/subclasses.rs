@@ -60,7 +60,14 @@ pub fn read(
     check_tiling(name, shape, regions.collect())?;
     let mut shards = Vec::new();
     for (region, place) in &chunks {
-        let shard = items.locate(name, place.clone())?.read_object(contents)?;
+        // No subclass stores more than eight bytes for a value.
+        let size = region
+            .iter()
+            .map(|range| range.len() as u64)
+            .fold(8, u64::saturating_mul);
+        let shard = items
+            .locate(name, place.clone())?
+            .read_object(contents, size)?;
         if chunks.len() == 1 {
             return Ok(shard);
         }

@@ -4,6 +4,7 @@ pub(crate) mod block_crcs;
 mod gather;
 mod joined;
 mod layout;
+mod overflow;
 mod pass;
 mod record;
 mod storage;
@@ -11,6 +12,7 @@ mod view;
 
 pub(crate) use joined::{Chunk, Joined};
 pub use layout::{Dimensions, Layout};
+pub use overflow::overflow_count;
 pub use pass::{Pass, Verify};
 pub use record::Record;
 pub use storage::Storage;

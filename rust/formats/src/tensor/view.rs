@@ -4,6 +4,7 @@ use tensorkeep_kernels::{DType, byteswap, cast, conjugate, negate};
 
 use super::gather::Gather;
 use super::layout::{boxes, row_major_strides};
+use super::overflow::watched_cast;
 use super::{Layout, Pass, Storage};
 use crate::Result;
 use crate::error::{corrupt, invalid, over_limit};
@@ -141,19 +142,19 @@ impl Tensor {
             return self.read_uncast(pass, first, dst);
         }
         if let Some(bytes) = self.as_bytes() {
-            return Ok(cast(
+            return watched_cast(
                 self.dtype,
                 &bytes[first * width..][..count * width],
                 dtype,
                 dst,
-            )?);
+            );
         }
         let step = self.block_size() / width;
         let mut scratch = vec![0; count.min(step) * width];
         for (index, block) in dst.chunks_mut(step * dtype.size()).enumerate() {
             let uncast = &mut scratch[..block.len() / dtype.size() * width];
             self.read_uncast(pass, first + index * step, uncast)?;
-            cast(self.dtype, uncast, dtype, block)?;
+            watched_cast(self.dtype, uncast, dtype, block)?;
         }
         Ok(())
     }

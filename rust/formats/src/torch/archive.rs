@@ -114,7 +114,12 @@ pub(crate) fn read_archive(contents: &mut Contents, archive: &mut dyn Archive) -
         .as_deref()
         .map(<[u8]>::trim_ascii)
     {
-        None | Some(b"little") => false,
+        None => {
+            // A `.tk` file is always little-endian, and has no such record.
+            contents.assumes_byte_order |= archive.record_count() > 0;
+            false
+        }
+        Some(b"little") => false,
         Some(b"big") => true,
         Some(other) => {
             return Err(corrupt!(
