@@ -3,22 +3,6 @@
 import typing as _typing
 
 from tensorkeep import metrics, storage
-from tensorkeep._checkpoint.convert import convert
-from tensorkeep._checkpoint.diff import diff
-from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.load_into import load_into
-from tensorkeep._checkpoint.opaque import Opaque
-from tensorkeep._checkpoint.parts import TensorParts
-from tensorkeep._checkpoint.reading import (
-    Checkpoint,
-    lazy_load,
-    load,
-    load_distributed_checkpoint,
-    open,
-)
-from tensorkeep._checkpoint.saving import save
-from tensorkeep._checkpoint.trees import materialize_tensors, move_state_into
-from tensorkeep._checkpoint.verify import verify
 from tensorkeep._errors import (
     CheckpointError,
     ChecksumError,
@@ -46,6 +30,18 @@ from tensorkeep._native import (
     set_num_threads,
     set_sharing_strategy,
 )
+from tensorkeep._operations.convert import convert
+from tensorkeep._operations.diff import diff
+from tensorkeep._operations.load_into import load_into
+from tensorkeep._operations.reading import (
+    Checkpoint,
+    lazy_load,
+    load,
+    load_distributed_checkpoint,
+    open,
+)
+from tensorkeep._operations.saving import save
+from tensorkeep._operations.verify import verify
 from tensorkeep._storage.dtypes import (
     bfloat16,
     bits1x8,
@@ -108,9 +104,13 @@ from tensorkeep._storage.legacy import (
     QUInt8Storage,
     ShortStorage,
 )
+from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.opaque import Opaque
+from tensorkeep._values.parts import TensorParts
+from tensorkeep._values.trees import materialize_tensors, move_state_into
 
 if _typing.TYPE_CHECKING:
-    from tensorkeep._checkpointer.checkpointer import Checkpointer
+    from tensorkeep._training.checkpointer import Checkpointer
 else:
     # Most programs need none of these, and should not pay for importing them.
     def __getattr__(name):
@@ -120,7 +120,7 @@ else:
             return importlib.import_module(f"{__name__}.{name}")
         if name != "Checkpointer":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorkeep._checkpointer.checkpointer import Checkpointer
+        from tensorkeep._training.checkpointer import Checkpointer
 
         return Checkpointer
 

@@ -19,15 +19,15 @@ from typing import TYPE_CHECKING, Any
 
 import tensorkeep.torch
 from tensorkeep import _native
-from tensorkeep._checkpoint.code_survey import CodeRecorder
-from tensorkeep._checkpoint.files import Path, make_folder
-from tensorkeep._checkpoint.loader import naming_errors
-from tensorkeep._checkpoint.resumable import ResumeCheck
-from tensorkeep._checkpoint.saving import Saver
-from tensorkeep._checkpoint.trust import Trust, Trusted
-from tensorkeep._checkpointer import pending_mark
-from tensorkeep._checkpointer.encoding import reconcile
-from tensorkeep._checkpointer.writer import Writer
+from tensorkeep._operations.files import Path, make_folder
+from tensorkeep._operations.saving import Saver
+from tensorkeep._pickling.code_survey import CodeRecorder
+from tensorkeep._pickling.trust import Trust, Trusted
+from tensorkeep._training import pending_mark
+from tensorkeep._training.background import Writer
+from tensorkeep._training.encoding import reconcile
+from tensorkeep._training.resumable import ResumeCheck
+from tensorkeep._values.tensor_loader import naming_errors
 from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
 
 __all__ = ["CheckpointIO"]

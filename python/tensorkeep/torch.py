@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch.utils.serialization import config
 
-from tensorkeep._checkpoint.files import Source, Target
-from tensorkeep._checkpoint.placing import Place
-from tensorkeep._checkpoint.reading import Checkpoint, UnbuiltPolicy
-from tensorkeep._checkpoint.saving import Saver
-from tensorkeep._checkpoint.trust import Trust, Trusted
+from tensorkeep._frameworks.placing import Place
+from tensorkeep._operations.files import Source, Target
+from tensorkeep._operations.reading import Checkpoint, UnbuiltPolicy
+from tensorkeep._operations.saving import Saver
+from tensorkeep._pickling.trust import Trust, Trusted
 
 __all__ = ["lazy_load", "load", "save"]
 

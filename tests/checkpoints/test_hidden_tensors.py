@@ -13,8 +13,8 @@ from checking import assert_same, saved, torch_load
 
 import tensorkeep as tk
 import tensorkeep.torch as tkt
-from tensorkeep._checkpoint import contents
 from tensorkeep._cli.outline import outline
+from tensorkeep._values import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -5,7 +5,7 @@ import pytest
 from checking import saved
 
 import tensorkeep as tk
-from tensorkeep._checkpoint import names
+from tensorkeep._values import names
 
 
 def doubled(leaf, wrap=lambda value: [value, value]):

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import _extension
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 import tensorkeep as tk
-from tensorkeep._checkpoint import dcp_files
+from tensorkeep._operations import dcp_files
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.testing import Rot13Example, get_test_extension_registry
 from tensorkeep.transforms import Encrypt, FloatPack, ZStandard

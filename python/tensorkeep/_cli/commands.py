@@ -9,14 +9,14 @@ from typing import Any
 import click
 
 import tensorkeep as tk
-from tensorkeep._checkpoint.diff import FolderDiff, compare
-from tensorkeep._checkpoint.folders import left_out_of
-from tensorkeep._checkpoint.saving import FORMATS
-from tensorkeep._checkpoint.verify import FolderReport
 from tensorkeep._cli.display import echo_json, finite, progress_bar, size
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.outline import outline
 from tensorkeep._errors import printable
+from tensorkeep._operations.diff import FolderDiff, compare
+from tensorkeep._operations.folders import left_out_of
+from tensorkeep._operations.saving import FORMATS
+from tensorkeep._operations.verify import FolderReport
 from tensorkeep.transforms import Encrypt, FloatPack
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}

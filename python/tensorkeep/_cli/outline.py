@@ -7,13 +7,13 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkeep._checkpoint import contents, flat, names
-from tensorkeep._checkpoint.lazy import LazyTensor
-from tensorkeep._checkpoint.opaque import Opaque
-from tensorkeep._checkpoint.parts import TensorParts
-from tensorkeep._checkpoint.views import is_numpy
 from tensorkeep._cli.display import size
 from tensorkeep._errors import printable
+from tensorkeep._frameworks.views import is_numpy
+from tensorkeep._values import contents, flat, names
+from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.opaque import Opaque
+from tensorkeep._values.parts import TensorParts
 
 _MOST_PLAIN_ITEMS = 50
 _DEEPEST = 64

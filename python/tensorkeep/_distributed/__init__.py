@@ -1,1 +1,1 @@
-"""What tensorkeep adds under torch.distributed. These modules import torch."""
+"""The `Writer` and `Reader` of `torch.distributed.checkpoint`. These modules import torch."""

@@ -11,10 +11,10 @@ from torch.distributed.checkpoint import metadata as classes
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from tensorkeep import _native
-from tensorkeep._checkpoint.dcp_files import METADATA, RANK_METADATA, unsealed
-from tensorkeep._checkpoint.reading import Checkpoint, without_collection
-from tensorkeep._checkpoint.trust import Trust
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._operations.dcp_files import METADATA, RANK_METADATA, unsealed
+from tensorkeep._operations.reading import Checkpoint, without_collection
+from tensorkeep._pickling.trust import Trust
 from tensorkeep.metrics._library import report_if_checksum
 
 _DATA_CLASSES = (

@@ -14,20 +14,20 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from tensorkeep._checkpoint import unbuilt
-from tensorkeep._checkpoint.builder import Builder
-from tensorkeep._checkpoint.files import Path
-from tensorkeep._checkpoint.filling import copy_into
-from tensorkeep._checkpoint.loader import Loader
-from tensorkeep._checkpoint.reading import access_for
-from tensorkeep._checkpoint.saving import Saver
-from tensorkeep._checkpoint.subclasses import is_wrapper, part_of
-from tensorkeep._checkpoint.trust import Trust, Trusted
-from tensorkeep._checkpoint.views import is_torch
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._distributed.metadata import check_coverage, read_metadata
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._frameworks.views import is_torch
 from tensorkeep._native import ItemReader, OpenedFile, TensorView
+from tensorkeep._operations.files import Path
+from tensorkeep._operations.filling import copy_into
+from tensorkeep._operations.reading import access_for
+from tensorkeep._operations.saving import Saver
+from tensorkeep._operations.subclasses import is_wrapper, part_of
+from tensorkeep._pickling import unbuilt
+from tensorkeep._pickling.builder import Builder
+from tensorkeep._pickling.trust import Trust, Trusted
+from tensorkeep._values.tensor_loader import TensorLoader
 
 # A planner may allocate a tensor for each item until it is committed.
 _BATCH_BYTES = 256 << 20
@@ -143,7 +143,7 @@ class Reader(InFolder, StorageReader):
         for (request, _), target in zip(batch, targets, strict=True):
             _check_target(target, request)
         pairs = [(view, target) for (_, view), target in zip(batch, targets, strict=True)]
-        loader = Loader("torch", self._verify, name_storage=names.get)
+        loader = TensorLoader("torch", self._verify, name_storage=names.get)
         copy_into([pair for pair in pairs if not is_wrapper(pair[1])], loader)
         for view, target in pairs:
             if is_wrapper(target):
@@ -161,7 +161,7 @@ class Reader(InFolder, StorageReader):
 
 
 def _built(opened: OpenedFile, trust: Trust, verify: bool | None) -> Any:
-    loader = Loader("torch", verify)
+    loader = TensorLoader("torch", verify)
     builder = Builder(opened, loader, trust)
     value = builder.build(loader.load(opened.views(), whole_storages=True))
     unbuilt.refuse(builder.unbuilt(value))

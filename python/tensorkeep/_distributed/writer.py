@@ -18,17 +18,17 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from tensorkeep._checkpoint import dcp_structure
-from tensorkeep._checkpoint.dcp_files import METADATA, ItemWriter, Saved
-from tensorkeep._checkpoint.dcp_structure import Notes
-from tensorkeep._checkpoint.files import Path
-from tensorkeep._checkpoint.reading import without_collection
-from tensorkeep._checkpoint.reducer import Reducer
-from tensorkeep._checkpoint.subclasses import is_wrapper
-from tensorkeep._checkpoint.views import is_torch, view_of
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._errors import LimitExceededError, UnsavableValueError
+from tensorkeep._frameworks.views import is_torch, view_of
 from tensorkeep._native import Progress, TensorView
+from tensorkeep._operations import dcp_structure
+from tensorkeep._operations.dcp_files import METADATA, ItemWriter, Saved
+from tensorkeep._operations.dcp_structure import Notes
+from tensorkeep._operations.files import Path
+from tensorkeep._operations.reading import without_collection
+from tensorkeep._operations.subclasses import is_wrapper
+from tensorkeep._pickling.reducer import Reducer
 from tensorkeep.metrics._library import report, report_transfer
 
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"

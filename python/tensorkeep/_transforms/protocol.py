@@ -7,8 +7,8 @@ import io
 import sys
 from typing import IO, Any, Self
 
-from tensorkeep._checkpoint.files import FileWriter
 from tensorkeep._errors import LimitExceededError
+from tensorkeep._operations.files import FileWriter
 from tensorkeep._transforms.streams import as_bytes, read_up_to
 
 _TORCH_MODULE = "torch.distributed.checkpoint._extension"

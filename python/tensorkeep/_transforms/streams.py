@@ -10,8 +10,8 @@ import re
 import warnings
 from typing import Any
 
-from tensorkeep._checkpoint.files import FileWriter
 from tensorkeep._native import ChunkEncoder, ZstdEncoder, as_storage, get_num_threads
+from tensorkeep._operations.files import FileWriter
 
 _MOST_READ = 16 << 20
 

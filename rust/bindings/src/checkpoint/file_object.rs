@@ -1,4 +1,4 @@
-//! Python file objects as sources and sinks. `tensorkeep._checkpoint.files` adapts them.
+//! Python file objects as sources and sinks. `tensorkeep._operations.files` adapts them.
 
 use std::io;
 

@@ -17,7 +17,7 @@ use crate::once::intern;
 
 type Value<'py> = Bound<'py, PyAny>;
 
-/// `tensorkeep._checkpoint.reducer.Recipe`.
+/// `tensorkeep._pickling.reducer.Recipe`.
 #[derive(FromPyObject)]
 struct Recipe<'py> {
     callable: Value<'py>,

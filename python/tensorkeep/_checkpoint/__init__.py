@@ -1,1 +1,0 @@
-"""Reading and writing checkpoints. Bytes are parsed in Rust; this side knows the frameworks."""

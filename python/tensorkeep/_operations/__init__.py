@@ -1,0 +1,1 @@
+"""The verbs: open, load, save, convert, diff and verify, on any location."""

@@ -1,0 +1,240 @@
+"""Compares two checkpoints."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+from tensorkeep import _native
+from tensorkeep._errors import first_few, printable, warn
+from tensorkeep._frameworks.views import is_numpy
+from tensorkeep._native import Progress, TensorView
+from tensorkeep._operations import folders
+from tensorkeep._operations.essence import Essences, kind_of
+from tensorkeep._operations.files import Source
+from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._values import contents, flat, names
+from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.opaque import Opaque
+from tensorkeep._values.tensor_loader import naming_errors
+
+# These hold tensors under flat names and nothing else, so the form of a tree does not count.
+_FLAT_FORMATS = frozenset({"safetensors", "sharded"})
+
+
+class Change(NamedTuple):
+    """How one value differs. The numbers are given for tensors whose elements were compared."""
+
+    description: str
+    differing_elements: int | None = None
+    max_abs_difference: float | None = None
+
+
+class Diff(NamedTuple):
+    """The differences between two checkpoints, by dotted name. It is true if there are any."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    changed: dict[str, Change]
+
+    @property
+    def identical(self) -> bool:
+        return not self
+
+    def __bool__(self) -> bool:
+        return bool(self.only_in_a or self.only_in_b or self.changed)
+
+    def __str__(self) -> str:
+        lines = [f"- {name}" for name in self.only_in_a] + [f"+ {name}" for name in self.only_in_b]
+        lines += [f"~ {name}: {change.description}" for name, change in self.changed.items()]
+        return "\n".join(map(printable, lines)) or "no differences"
+
+
+class FolderDiff(Diff):
+    """Of folders with further checkpoint files, whose paths are in `left_out`."""
+
+    left_out: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        lines = [printable(f"not compared: {path}") for path in self.left_out]
+        return "\n".join([super().__str__() if self else "what was compared is equal", *lines])
+
+
+def diff(
+    a: Source,
+    b: Source,
+    *,
+    key: bytes | tuple[bytes | None, bytes | None] | None = None,
+    **open_options: Any,
+) -> Diff:
+    """Compares tensors and other values by dotted name, across formats and in bounded memory.
+
+    Tensors of one dtype are compared bit by bit. Strides, ties, `requires_grad` and metadata do not
+    count. Objects are compared as they were saved, and none is built. Of a folder, only the
+    checkpoint that `open` gives is compared, and a warning names the others. `key` may be a pair
+    with one for each side, and `None` for a side that is not encrypted.
+    """
+    found = compare(a, b, key, Progress(), open_options)
+    if isinstance(found, FolderDiff):
+        warn(printable(f"diff did not compare {first_few(list(found.left_out), ', ')}"))
+    return found
+
+
+def compare(a: Source, b: Source, key: Any, progress: Progress, options: dict[str, Any]) -> Diff:
+    key_a, key_b = key if isinstance(key, tuple) else (key, key)
+    # A built object may hide any of its content, where its record shows all of it.
+    options = options | {"trusted": (), "framework": "numpy"}
+    with (
+        Checkpoint(a, key=key_a, **options) as first,
+        Checkpoint(b, key=key_b, **options) as second,
+    ):
+        formats = {first.format, second.format}
+        is_flat = bool(formats & _FLAT_FORMATS)
+        is_whole = not is_flat and (len(formats) == 1 or "dcp" not in formats)
+        left, right = _Side(first, is_whole), _Side(second, is_whole)
+        shared = [name for name in left.values if name in right.values]
+        tensors = (left.values[name] for name in shared)
+        progress.expect(sum(value.nbytes for value in tensors if isinstance(value, LazyTensor)))
+        with naming_errors([first._parts[1], second._parts[1]]):
+            verified: set[int | None] = set()
+            changes = {name: _compare(left, right, name, verified, progress) for name in shared}
+            for name, note in () if is_flat else _changes_of_form(left, right, is_whole):
+                known = changes.get(name) or Change("")
+                notes = filter(None, [known.description, note])
+                changes[name] = known._replace(description=", ".join(notes))
+    fields = (
+        [name for name in left.values if name not in right.values],
+        [name for name in right.values if name not in left.values],
+        {name: change for name, change in changes.items() if change},
+    )
+    left_out = [member.path for source in (a, b) for member in folders.left_out_of(source)]
+    if not left_out:
+        return Diff(*fields)
+    found = FolderDiff(*fields)
+    found.left_out = list(dict.fromkeys(left_out))
+    return found
+
+
+class _Side:
+    """One checkpoint by dotted name: its `values`, and the `holders` that may have others inside.
+
+    `is_whole` says whether both formats can keep a tensor's attributes.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, is_whole: bool) -> None:
+        self._is_whole = is_whole
+        self._first_names: dict[int, str] = {}
+        self.essences = Essences(self._first_names)
+        # For each name of an object that was not entered again, the name that it has already.
+        self.repeats: dict[str, str] = {}
+        values, holders, tree = [], [], checkpoint.tree
+        with checkpoint._blaming():
+            for name, node in names.walk(tree, lambda _: True, self._inside):
+                is_leaf = type(node) in names.SCALARS or names.children(node) is None
+                is_empty = not is_leaf and _is_empty(node) and node is not tree
+                if is_leaf or is_empty or isinstance(node, Opaque):
+                    values.append((name, node))
+                if not is_leaf or type(node) is LazyTensor:
+                    holders.append((name, node))
+                if not is_leaf:
+                    self._note_visit(name, node)
+        self.values, self.holders = names.unique(values), names.unique(holders)
+
+    def _inside(self, node: Any, first_visit: bool) -> names.Children | None:
+        inside = contents.values_in(node, first_visit)
+        if inside is None:
+            return None
+        if type(node) is LazyTensor and not self._is_whole:
+            return flat.lazy_tensors_among(inside, node)
+        return itertools.chain(inside, flat.lazy_tensors_among(contents.unnamed_in(node)))
+
+    def _note_visit(self, name: str, node: Any) -> None:
+        if id(node) not in self._first_names:
+            self._first_names[id(node)] = name
+            return
+        first = self._first_names[id(node)]
+        is_object = type(node) is Opaque and node.args is not None
+        if is_object or not first or name.startswith(f"{first}."):
+            self.repeats[name] = first
+
+    def keys(self, node: Any) -> dict[str, dict[str, Any]]:
+        """For each text that keys have in a name, those keys by their digests."""
+        found: dict[str, dict[str, Any]] = {}
+        for key in contents.keys_of(node):
+            found.setdefault(names.key_text(key), {})[self.essences.digest(key)] = key
+        return found
+
+
+def _is_empty(node: Any) -> bool:
+    return isinstance(node, Sized) and not isinstance(node, Opaque) and _length(node) == 0
+
+
+def _length(node: Any) -> int:
+    return int(node.size) if is_numpy(node) else len(node)
+
+
+def _changes_of_form(left: _Side, right: _Side, is_whole: bool) -> Iterator[tuple[str, str]]:
+    """What dotted names do not show: the types of containers and of keys, and what is shared."""
+    for name, a in left.holders.items():
+        if name not in right.holders:
+            continue
+        b = right.holders[name]
+        is_compared = name in left.values and not (type(a) is type(b) is LazyTensor)
+        if is_whole and not is_compared and kind_of(a) != kind_of(b):
+            yield name, f"{kind_of(a)} -> {kind_of(b)}"
+        targets = left.repeats.get(name), right.repeats.get(name)
+        if targets[0] != targets[1]:
+            old, new = ("its own" if at is None else f"the same as {at!r}" for at in targets)
+            yield name, f"{old} -> {new}"
+        if {*map(type, contents.keys_of(a)), *map(type, contents.keys_of(b))} <= {str}:
+            continue
+        new_keys = right.keys(b)
+        for text, old_keys in left.keys(a).items():
+            if list(old_keys) != list(new_keys.get(text, old_keys)):
+                old, new = (
+                    ", ".join(map(_shown, at.values())) for at in (old_keys, new_keys[text])
+                )
+                yield f"{name}.{text}" if name else text, f"key {old} -> {new}"
+
+
+def _compare(
+    left: _Side, right: _Side, name: str, verified: set[int | None], progress: Progress
+) -> Change | None:
+    a, b = left.values[name], right.values[name]
+    view_a, view_b = flat.dense_view(a), flat.dense_view(b)
+    if view_a is not None and view_b is not None:
+        return _compare_tensors(view_a, view_b, verified, progress)
+    if view_a is None and view_b is None and left.essences.of(a) == right.essences.of(b):
+        return None
+    old, new = _shown(a), _shown(b)
+    return Change(f"{old} -> {new}" if old != new else f"{old} has other content")
+
+
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return f"<{type(value).__name__} with too many digits to show>"
+
+
+def _compare_tensors(
+    a: TensorView, b: TensorView, verified: set[int | None], progress: Progress
+) -> Change | None:
+    if a.shape != b.shape:
+        return Change(f"shape {a.shape} -> {b.shape}")
+    notes = [] if a.dtype == b.dtype else [f"dtype {a.dtype.name} -> {b.dtype.name}"]
+    if a.has_data != b.has_data:
+        notes.append("only one has data")
+    if not (a.has_data and b.has_data and (a.dtype == b.dtype or flat.has_casts(a.dtype, b.dtype))):
+        return Change(", ".join(notes)) if notes else None
+    # Checking a view reads all of its storage, which many views may share.
+    storages = {a.storage_id, b.storage_id}
+    count, largest = _native.compare_views(a, b, not storages <= verified, progress)
+    if a.nbytes():
+        verified |= storages
+    if count:
+        amount = "" if largest is None else f", by up to {largest:.6g}"
+        notes.append(f"{count:,} of {a.nbytes() // a.dtype.itemsize:,} elements differ{amount}")
+    return Change(", ".join(notes), count, largest) if notes else None

@@ -1,0 +1,189 @@
+"""Saving checkpoints."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorkeep import _native
+from tensorkeep._errors import UnsavableValueError
+from tensorkeep._native import Draft, Progress
+from tensorkeep._operations import dcp_export, shards
+from tensorkeep._operations.casting import watching_overflow
+from tensorkeep._operations.dcp_files import ItemWriter
+from tensorkeep._operations.files import FileWriter, Target, is_special, name_of
+from tensorkeep._pickling.reducer import Reducer
+from tensorkeep._values import flat
+from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.tensor_loader import TensorLoader, float_dtype, naming_errors
+from tensorkeep.metrics._library import report, report_compression, report_transfer
+
+FORMATS = ("torch", "safetensors", "tk", "dcp")
+
+
+def save(
+    obj: Any,
+    target: Target,
+    *,
+    format: str | None = None,
+    transforms: Sequence[Any] = (),
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+    numpy_as: str = "tensor",
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+) -> None:
+    """Saves `obj` to a path, atomically, or into a binary file object.
+
+    The format is `format`, or else follows the suffix: `.safetensors`, `.tk`, or otherwise torch's
+    zip. `format="dcp"` writes a folder for `torch.distributed.checkpoint`. Only that and `.tk`
+    take `transforms`, which are applied first to last.
+    `durable=False` skips the wait for the disk. `numpy_as="numpy"` pickles NumPy arrays instead of
+    storing them as tensors. `dtype` casts the real floating-point tensors, and `max_shard_size`,
+    such as `"5GB"`, writes a sharded set with an index.
+    """
+    if numpy_as not in ("tensor", "numpy"):
+        raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
+    Saver(
+        target,
+        format=format,
+        transforms=transforms,
+        metadata=metadata,
+        durable=durable,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        keep_numpy=numpy_as == "numpy",
+    ).save(obj)
+
+
+class Saver:
+    """One save: its checked options, and the steps from a tree to a file."""
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        format: str | None = None,
+        transforms: Sequence[Any] = (),
+        metadata: Mapping[str, str] | None = None,
+        durable: bool = True,
+        dtype: Any = None,
+        max_shard_size: int | str | None = None,
+        keep_numpy: bool = False,
+        keep_storages: bool = False,
+        progress: Progress | None = None,
+        reducer: Reducer | None = None,
+    ) -> None:
+        self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
+        self._target = target if self._shard_size is None else shards.set_path(target, format)
+        self.format = format or _format_of(self._target, transforms)
+        if self.format not in FORMATS:
+            raise ValueError(f"format must be one of {FORMATS}, not {self.format!r}")
+        self._chain = _chain_of(transforms) if self.format == "tk" else None
+        if transforms and self.format not in ("tk", "dcp"):
+            raise ValueError(f"the {self.format} format takes no transforms; save a .tk file")
+        if self._chain and self._chain.is_encrypted and self._shard_size is not None:
+            raise ValueError("a sharded set cannot be encrypted: its index would show the names")
+        self.metadata = _checked_metadata(metadata or {})
+        self._durable = durable
+        self._cast = float_dtype(dtype)
+        self._reducer = reducer or Reducer(keep_numpy=keep_numpy, keep_storages=keep_storages)
+        self._loaders: set[TensorLoader] = self._reducer.loaders
+        self._progress = progress or Progress()
+        self._items = ItemWriter(transforms, durable, self._cast) if self.format == "dcp" else None
+        if self._items and (max_shard_size or not isinstance(target, str | os.PathLike)):
+            raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
+
+    def save(self, tree: Any) -> None:
+        start, before = time.monotonic(), self._progress.done
+        try:
+            self.save_unreported(tree)
+        except Exception:
+            report("save.failure", 1)
+            raise
+        report_transfer("save", nbytes := self._progress.done - before, start)
+        if self._chain and self._shard_size is None and isinstance(self._target, str | os.PathLike):
+            report_compression(nbytes, self._target)
+
+    def save_unreported(self, tree: Any) -> None:
+        """For a part of a larger piece of work, which has metrics of its own."""
+        try:
+            with (
+                naming_errors(self._loaders),
+                watching_overflow(self._cast, lambda: flat.leaves(tree)),
+            ):
+                if self._items:
+                    folder = name_of(self._target)
+                    dcp_export.export(tree, folder, self._items, self._reducer, self._progress)
+                elif self._shard_size is None:
+                    self._write(self.draft(tree))
+                else:
+                    self._write_set(tree, self._shard_size)
+        except UnsavableValueError as error:
+            error.file = name_of(self._target)
+            raise
+
+    def draft(self, tree: Any) -> Draft:
+        """The file, ready to write. It still refers to the tree's own memory."""
+        if self._chain:
+            items = list(self.metadata.items())
+            return Draft.tk(tree, self._reducer, items, self._cast, self._chain)
+        if self.format == "torch":
+            return Draft.torch(tree, self._reducer, list(self.metadata.items()), self._cast)
+        # transformers looks for this entry.
+        metadata = self.metadata | {"format": self.metadata.get("format", "pt")}
+        tensors = self._flatten(tree, "safetensors")
+        return Draft.safetensors(list(tensors.items()), list(metadata.items()), self._cast)
+
+    def _flatten(self, tree: Any, holder: str) -> dict[str, _native.TensorView]:
+        values = flat.leaves(tree)
+        self._loaders.update(
+            leaf._loader for leaf in values.values() if isinstance(leaf, LazyTensor)
+        )
+        views = flat.require_views(values, holder)
+        return {name: view.named(name) for name, view in views.items()} if self._cast else views
+
+    def _write(self, draft: Draft) -> None:
+        target = self._target
+        if not isinstance(target, str | os.PathLike):
+            draft.stream(FileWriter(target), self._progress)
+            if flush := getattr(target, "flush", None):
+                flush()
+        elif is_special(target):
+            with open(target, "wb") as file:
+                draft.stream(FileWriter(file), self._progress)
+        else:
+            draft.save(os.fsdecode(target), self._durable, self._progress)
+
+    def _write_set(self, tree: Any, shard_size: int) -> None:
+        tensors = self._flatten(tree, "a sharded set")
+        sizes = {name: view.nbytes(self._cast) for name, view in tensors.items()}
+        groups = shards.partition(sizes, shard_size)
+        drafts = [(group, self.draft({name: tensors[name] for name in group})) for group in groups]
+        path = name_of(self._target)
+        with shards.folder_for(path):
+            Draft.save_set(drafts, path, sum(sizes.values()), self._durable, self._progress)
+
+
+def _format_of(target: Target, transforms: Sequence[Any]) -> str:
+    name = name_of(target).lower()
+    if name.endswith(".tk") or (transforms and name.startswith("<")):
+        return "tk"
+    return "safetensors" if name.endswith(".safetensors") else "torch"
+
+
+def _chain_of(transforms: Sequence[Any]) -> _native.Chain:
+    from tensorkeep._transforms.built_in import Pipeline
+
+    return Pipeline(transforms)._chain()
+
+
+def _checked_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(
+                f"metadata maps strings to strings, not {key!r} to {type(value).__name__}"
+            )
+    return dict(metadata)

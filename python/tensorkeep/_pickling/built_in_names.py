@@ -1,0 +1,80 @@
+"""The classes and functions that tensorkeep builds with its own code, and so needs no trust for."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import typing
+from typing import Any
+
+from tensorkeep import _native
+from tensorkeep._pickling import numpy_generators, numpy_types, standard_types, typing_names
+
+MAKERS = standard_types.MAKERS | numpy_types.MAKERS | numpy_generators.MAKERS | typing_names.MAKERS
+FINISHERS = standard_types.FINISHERS | numpy_types.FINISHERS | numpy_generators.FINISHERS
+
+# These only say how to reach or create something else.
+SPELLINGS = frozenset({"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj_ex__"})
+
+_TORCH_PREFIXES = (
+    *(
+        "torch._utils._rebuild_",
+        "torch._tensor.<",
+        "torch._tensor._rebuild_from_type",
+        "torch.nested._internal.nested_tensor.",
+    ),
+    *("torch.per_tensor_", "torch.per_channel_"),
+)
+_TORCH_NAMES = frozenset(
+    {"torch.Tensor", "torch.Size", "torch.device", "torch.serialization._get_layout"}
+    | {"torch.torch_version.TorchVersion", "torch.nn.parameter.Parameter"}
+)
+_OTHERS = frozenset(
+    {*MAKERS, *FINISHERS, *standard_types.PLAIN_CLASSES, *numpy_generators.CLASSES}
+    | {"builtins.Ellipsis", "numpy.ndarray", *numpy_types.CHARACTER_ARRAYS}
+)
+
+
+# Classes of plain data, by module. Objects name them as defaults and in annotations.
+_DATA_TYPES = {
+    "builtins": ("object", "range", "slice", "type"),
+    "collections": ("defaultdict",),
+    "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
+    "decimal": ("Decimal",),
+    "fractions": ("Fraction",),
+    "pathlib": ("Path", "PosixPath", "PurePath", "PurePosixPath"),
+    "uuid": ("UUID",),
+    "argparse": ("Namespace",),
+    "types": ("SimpleNamespace",),
+    "typing": typing.__all__,
+    "numpy": ("dtype", "ndarray"),
+    "torch": ("Size", "Tensor", "device", "dtype"),
+    "torch.nn.parameter": ("Parameter",),
+}
+
+
+def referable(module: str, name: str) -> Any:
+    """A data type or one of `typing`'s names, which a file may refer to but not call; else None."""
+    module = module.replace("pathlib._local", "pathlib")
+    if name not in _DATA_TYPES.get(module, ()) or (
+        "torch" in module and "torch" not in sys.modules
+    ):
+        return None
+    return getattr(importlib.import_module(module), name)
+
+
+def is_torch_spelling(qualname: str) -> bool:
+    """Whether it is one of the names with which torch spells its tensors and their properties."""
+    return qualname in _TORCH_NAMES or qualname.startswith(_TORCH_PREFIXES)
+
+
+def has(qualname: str) -> bool:
+    if qualname in _OTHERS or qualname in SPELLINGS or is_torch_spelling(qualname):
+        return True
+    module, _, name = qualname.rpartition(".")
+    if module != "torch":
+        return numpy_types.scalar_type(module, name) is not None
+    try:
+        return _native._as_dtype(name).name == name
+    except (TypeError, ValueError):
+        return False

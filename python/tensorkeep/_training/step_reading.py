@@ -1,0 +1,125 @@
+"""Reads what one rank needs of a step into memory, checked, whatever world size saved it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorkeep._errors import CorruptCheckpointError, IncompatibleError
+from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._pickling import unbuilt
+from tensorkeep._training import file_reading, live, step_folders
+from tensorkeep._training.ranks import Ranks
+from tensorkeep._training.resharding import Region, Resharder, cut
+from tensorkeep._training.step_folders import dotted
+from tensorkeep._values import names
+from tensorkeep._values.lazy import LazyTensor
+
+
+class Contents(NamedTuple):
+    """`left_out` has the entries that cannot follow to this world size.
+
+    `essential` has those of them without which training would start over.
+    `from_rank_zero` has the buffers that differed between the ranks.
+    """
+
+    world_size: int
+    entries: dict[Any, Any]
+    generators: dict[str, Any]
+    left_out: list[Any]
+    essential: list[Any]
+    from_rank_zero: list[str]
+
+
+def read(
+    path: str, state: Mapping[Any, Any], templates: dict[Any, Any], ranks: Ranks, **options: Any
+) -> Contents:
+    if not os.path.isdir(path):
+        return _read_file(path, state, templates, ranks, options)
+    with Checkpoint(path, framework="torch", **options) as checkpoint, checkpoint._blaming():
+        return _Folder(checkpoint, ranks, options).read(templates)
+
+
+def _read_file(
+    path: str, state: Mapping[Any, Any], templates: dict[Any, Any], ranks: Ranks, options: Any
+) -> Contents:
+    """A single process saved it."""
+    saved, generators = file_reading.read(path, **options)
+    bound = [key for key in saved if ranks.size > 1 and live.is_bound_to_rank(state.get(key))]
+    resharder = Resharder(templates, _no_references)
+    entries = {key: resharder.entry(key, saved[key]) for key in saved if key not in bound}
+    essential = [key for key in bound if live.is_trained(state[key])]
+    return Contents(1, entries, generators if ranks.size == 1 else {}, bound, essential, [])
+
+
+def _no_references(name: str, _region: Region) -> torch.Tensor:
+    raise CorruptCheckpointError("it refers to a tensor outside the file", tensor=name)
+
+
+class _Folder:
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks, options: dict[str, Any]) -> None:
+        manifest = step_folders.manifest_of(checkpoint)
+        if manifest["layout"] != step_folders.LAYOUT:
+            raise IncompatibleError(
+                f"it has layout {manifest['layout']}; upgrade tensorkeep to resume it"
+            )
+        self._checkpoint = checkpoint
+        self._tensors: dict[str, Any] = dict(checkpoint.tensors)
+        self._trusted = options["trusted"]
+        self._own = set(manifest["own"])
+        self._world_size: int = manifest["world_size"]
+        self._is_same_job = self._world_size == ranks.size
+        self._rank = ranks.rank if self._is_same_job else 0
+
+    def read(self, templates: dict[Any, Any]) -> Contents:
+        generators = self._file(dotted(step_folders.GENERATORS)) if self._is_same_job else {}
+        contents = Contents(self._world_size, {}, generators, [], [], [])
+        resharder = Resharder(templates, self._tensor)
+        index = self._file(dotted(step_folders.INDEX))
+        self._find_subclasses(n for entry in index.values() for n in entry.get("subclasses", ()))
+        for key, entry in index.items():
+            differing = self._own.intersection([entry["name"], *entry["tensors"]])
+            if not self._is_same_job:
+                if entry["is_bound"] or differing.difference(entry["buffers"]):
+                    contents.left_out.append(key)
+                    if entry["is_trained"] or any(map(self._is_weight, entry["tensors"])):
+                        contents.essential.append(key)
+                    continue
+                contents.from_rank_zero.extend(sorted(differing))
+            contents.entries[key] = resharder.entry(key, self._file(entry["name"]))
+        return contents
+
+    def _find_subclasses(self, wrapped: Iterable[str]) -> None:
+        """The checkpoint lists only the tensors inside them."""
+        if wanted := set(map(self._stored_name, wrapped)):
+            self._tensors |= names.walk(self._checkpoint.tree, lambda _: False, whole=wanted)
+
+    def _is_weight(self, name: str) -> bool:
+        """An object of the user's own class may have a model in it."""
+        tensor = None if name in self._own else self._stored(name)
+        if not isinstance(tensor, LazyTensor):
+            return tensor is not None
+        return tensor.ndim > 1 and bool(tensor.dtype.is_floating_point)
+
+    def _stored_name(self, name: str) -> str:
+        return dotted(step_folders.own_path(self._rank, name)) if name in self._own else name
+
+    def _stored(self, name: str) -> Any:
+        name = self._stored_name(name)
+        if name not in self._tensors:
+            raise CorruptCheckpointError("it is missing", tensor=name)
+        return self._tensors[name]
+
+    def _tensor(self, name: str, region: Region = ()) -> torch.Tensor:
+        stored = self._stored(name)
+        if not isinstance(stored, LazyTensor):
+            unbuilt.refuse(unbuilt.unbuilt_in(stored))
+        part = cut(name, stored, () if name in self._own else region)
+        tensor: torch.Tensor = part.to_torch() if isinstance(part, LazyTensor) else part
+        return tensor
+
+    def _file(self, name: str) -> Any:
+        return file_reading.read(self._stored(name).tobytes(), trusted=self._trusted)[0]["value"]

@@ -1,0 +1,132 @@
+"""Writes every rank's snapshot into one folder, through torch's planner and our `Writer`."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+from tensorkeep._distributed.writer import Writer, Written
+from tensorkeep._operations.saving import Saver
+from tensorkeep._training import step_folders
+from tensorkeep._training.ranks import Ranks
+from tensorkeep._training.snapshot import Pickled, Piece
+from tensorkeep._training.step_folders import dotted
+
+
+class Offer(NamedTuple):
+    """What a rank says of a piece, so that rank 0 can tell whether the ranks agree on it."""
+
+    kind: Any
+    offsets: torch.Size | None
+    digest: bytes
+
+
+def offers(pieces: dict[str, Piece], ranks: Ranks) -> dict[str, Offer]:
+    if ranks.size == 1:
+        return {}
+    return {
+        name: Offer(
+            (piece.shape, getattr(piece.data, "dtype", None)), piece.offsets, piece.digest()
+        )
+        for name, piece in pieces.items()
+    }
+
+
+def differing(offered: list[dict[str, Offer]]) -> set[str]:
+    """The names that some rank lacks, or of which two ranks hold the same part differently."""
+    by_name = defaultdict(list)
+    for of_rank in offered:
+        for name, offer in of_rank.items():
+            by_name[name].append(offer)
+    return {
+        name
+        for name, found in by_name.items()
+        if len(found) < len(offered)
+        or len({offer.kind for offer in found}) > 1
+        or len(set(found)) > len({offer.offsets for offer in found})
+    }
+
+
+def to_store(
+    pieces: dict[str, Piece], own: set[str], ranks: Ranks, metadata: dict[str, str]
+) -> list[Piece]:
+    stored = []
+    for name, piece in pieces.items():
+        # Rank 0's buffers are the ones that DistributedDataParallel gives to all.
+        if name not in own or (piece.is_buffer and ranks.rank == 0):
+            stored.append(piece)
+        if name in own and piece.shape is not None:
+            shape, path = piece.data.shape, step_folders.own_path(ranks.rank, name)
+            stored.append(Piece(path, piece.data, shape, torch.Size([0] * len(shape))))
+    if ranks.rank == 0:
+        manifest = {
+            "layout": step_folders.LAYOUT,
+            "metadata": metadata,
+            "world_size": ranks.size,
+            "own": sorted(own),
+        }
+        stored.append(Piece(step_folders.MANIFEST, manifest))
+    return [piece for piece in stored if piece.shape is None or piece.offsets is not None]
+
+
+class _Planner(DefaultSavePlanner):
+    """torch's own chooses which rank writes each replicated piece, and checks the coverage."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        super().__init__()
+        self._pieces = {dotted(piece.path): piece for piece in pieces}
+
+    def create_local_plan(self) -> SavePlan:
+        paths = {name: piece.path for name, piece in self._pieces.items()}
+        return SavePlan([_item(*pair) for pair in self._pieces.items()], planner_data=paths)
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        piece = self._pieces[write_item.index.fqn]
+        if isinstance(piece.data, torch.Tensor):
+            return piece.data
+        if isinstance(piece.data, Pickled):
+            return io.BytesIO(piece.data.zipped)
+        Saver(file := io.BytesIO()).save_unreported(piece.data)
+        return file
+
+
+def _item(name: str, piece: Piece) -> WriteItem:
+    if piece.shape is None or piece.offsets is None:
+        return WriteItem(MetadataIndex(name), WriteItemType.BYTE_IO)
+    chunk = ChunkStorageMetadata(piece.offsets, piece.data.shape)
+    described = TensorWriteData(chunk, TensorProperties(piece.data.dtype), piece.shape)
+    kind = WriteItemType.TENSOR if piece.data.shape == piece.shape else WriteItemType.SHARD
+    return WriteItem(MetadataIndex(name, piece.offsets), kind, tensor_data=described)
+
+
+def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], None]) -> Written:
+    """Rank 0 calls `then` once all is durable."""
+    planner = _Planner(pieces)
+    written: list[Written] = []
+    writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
+
+    def plan_for_all(plans: list[SavePlan]) -> list[SavePlan]:
+        return planner.create_global_plan(plans)[0]
+
+    def write_own() -> list[Any]:
+        written.append(writer._write(plan, planner))
+        return written[0].results
+
+    def commit(results: list[Any]) -> None:
+        writer.finish(planner.metadata, results)
+        then()
+
+    plan = ranks.deal("plan a save", planner.create_local_plan, plan_for_all)
+    ranks.decide("write", write_own, commit)
+    return written[0]

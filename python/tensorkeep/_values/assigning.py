@@ -1,0 +1,112 @@
+"""Lets `load_state_dict(lazy, assign=True)` give a module real tensors.
+
+torch sets each value on the module as it is, or wraps it in `Parameter`, which insists on giving
+back the value's own type. Neither asks the value for anything but metadata. So a lazy tensor passes
+for a parameter until it is set, and torch's registration hooks then swap in the loaded tensor.
+The hooks are added when an assignment is first seen.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.trees import to_torch_throughout
+
+_MODULE = "torch.nn.modules.module"
+
+
+def _runs(frame: FrameType | None, module: str, function: str) -> bool:
+    if frame is None or frame.f_code.co_name != function:
+        return False
+    return frame.f_globals.get("__name__") == module
+
+
+def prepare(frame: FrameType | None) -> bool:
+    """Whether the frame is torch's, and assigns. If it does, the hooks are in place afterwards."""
+    if frame is None or not _runs(frame, _MODULE, "_load_from_state_dict"):
+        return False
+    if assigns := bool(frame.f_locals.get("assign_to_params_buffers")):
+        _add_hooks()
+    return assigns
+
+
+def is_making_parameter(frame: FrameType) -> bool:
+    return _runs(frame, "torch.nn.parameter", "__new__") and prepare(frame.f_back)
+
+
+class Detached:
+    """What `Parameter` gets from a lazy tensor's `detach()`."""
+
+    def __init__(self, lazy: LazyTensor) -> None:
+        self._lazy = lazy
+
+    def requires_grad_(self, _wanted: bool) -> LazyTensor:
+        return LazyTensor._of(self._lazy._view, self._lazy._loader, self._lazy._wrapper)
+
+
+class _PassesForParameter(LazyTensor):
+    __slots__ = ()
+    grad_fn = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return sys.modules["torch"].nn.Parameter
+
+
+def pass_for_parameter(lazy: LazyTensor) -> None:
+    lazy.__class__ = _PassesForParameter
+
+
+@functools.cache
+def _add_hooks() -> None:
+    hooks = sys.modules[_MODULE]
+    hooks.register_module_parameter_registration_hook(_real_parameter)
+    hooks.register_module_buffer_registration_hook(_real_buffer)
+
+
+def _real_parameter(module: Any, name: str, value: Any) -> Any:
+    if type(value) is not _PassesForParameter:
+        return None
+    parameter = sys.modules["torch"].nn.Parameter
+    tensor, requires_grad = _loaded(value), module._parameters[name].requires_grad
+    if isinstance(tensor, parameter):
+        return tensor.requires_grad_(requires_grad)
+    return parameter(tensor, requires_grad)
+
+
+def _real_buffer(_module: Any, _name: str, value: Any) -> Any:
+    return _loaded(value) if type(value) is LazyTensor else None
+
+
+def _loaded(lazy: LazyTensor) -> Any:
+    """Tensors of one storage load together, so that tied weights share their memory."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not _runs(frame, _MODULE, "load_state_dict"):
+        frame = frame.f_back
+    if frame and lazy._view.storage_id is not None:
+        # This is torch's own copy of the state dict, which ends with the call.
+        state = frame.f_locals["state_dict"]
+        if not hasattr(state, "_storages"):
+            state._storages = _Storages(state.values())
+        if (tensor := state._storages.tensor_of(lazy)) is not None:
+            return tensor
+    return LazyTensor._of(lazy._view, lazy._loader, lazy._wrapper).to_torch()
+
+
+class _Storages:
+    def __init__(self, values: Any) -> None:
+        self._waiting: dict[int | None, list[LazyTensor]] = {}
+        self._loaded: dict[int, Any] = {}
+        for value in values:
+            if type(value) is LazyTensor:
+                self._waiting.setdefault(value._view.storage_id, []).append(value)
+
+    def tensor_of(self, lazy: LazyTensor) -> Any:
+        group = self._waiting.pop(lazy._view.storage_id, [])
+        for member, tensor in zip(group, to_torch_throughout(group), strict=True):
+            self._loaded[id(member._view)] = tensor
+        return self._loaded.get(id(lazy._view))
