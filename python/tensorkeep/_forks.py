@@ -1,13 +1,26 @@
-"""Stand-ins for locks that another thread may hold at a fork, which the child would wait on."""
+"""State that stays right in a forked child, which has none of its parent's other threads."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from tensorkeep import _native
+
 T = TypeVar("T")
+
+
+def generation() -> int:
+    """A number that differs between a process and each of its forked descendants.
+
+    Remember it, and compare later to notice a fork. It does not identify a process: two children
+    of one parent have the same number, so it must not be stored or sent to another process.
+    """
+    return _native.fork_generation()
 
 
 class ProcessLock:
@@ -17,7 +30,7 @@ class ProcessLock:
         self._locks: dict[int, threading.RLock] = {}
 
     def of_this_process(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        return self._locks.setdefault(generation(), threading.RLock())
 
 
 class cached_property(Generic[T]):
@@ -35,3 +48,44 @@ class cached_property(Generic[T]):
             return self  # type: ignore[return-value]
         value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+# A threshold of allocations that is never reached, and that no program would choose.
+_NEVER = 2**31 - 2
+_pauses: set[object] = set()
+_chosen_threshold = gc.get_threshold()[0]
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Pauses automatic garbage collection while many long-lived objects are made.
+
+    It raises the collector's threshold and leaves `gc.enable()` and `gc.disable()` to the user.
+    The threshold returns when the last overlapping pause ends, and at once in a forked child.
+    """
+    global _chosen_threshold
+    pause = object()
+    try:
+        _pauses.add(pause)
+        if (threshold := gc.get_threshold()[0]) != _NEVER:
+            _chosen_threshold = threshold
+            gc.set_threshold(_NEVER)
+        yield
+    finally:
+        _pauses.discard(pause)
+        if not _pauses:
+            _resume_collection()
+
+
+def _resume_collection() -> None:
+    # Any other threshold was set by the user during the pause, and stays.
+    if gc.get_threshold()[0] == _NEVER:
+        gc.set_threshold(_chosen_threshold)
+
+
+def _end_inherited_pauses() -> None:
+    _pauses.clear()
+    _resume_collection()
+
+
+os.register_at_fork(after_in_child=_end_inherited_pauses)

@@ -8,6 +8,7 @@ mod cuda;
 mod device;
 mod dlpack;
 mod dtype;
+mod forks;
 mod interrupt;
 mod loader;
 mod memory;
@@ -29,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     dtype::register(module)?;
     checkpoint::register(module)?;
+    forks::register(module)?;
     loader::register(module)?;
     memory::register(module)?;
     storage::register(module)?;
