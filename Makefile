@@ -29,6 +29,7 @@ lint: build .venv/.group-test .venv/.group-lint
 	cargo clippy --release --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml \
 		--allowlist tests/stubtest-allowlist.txt tensorkeep._native

@@ -1,11 +1,16 @@
 """What importing the package does, and what it leaves for later."""
 
+import importlib
+import operator
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tensorkeep as tk
+from tensorkeep import _native
 
 
 def test_submodules_are_imported_on_first_use():
@@ -24,3 +29,15 @@ def test_every_listed_name_exists():
 def test_torch_arguments_lead_to_the_torch_module():
     with pytest.raises(TypeError, match=r"tensorkeep\.torch\.load"):
         tk.load(b"", map_location="cpu")
+
+
+@pytest.mark.parametrize(("module", "name"), _native._python_names())
+def test_every_name_that_rust_uses_exists(module, name):
+    assert operator.attrgetter(name)(importlib.import_module(module)) is not None
+
+
+def test_rust_imports_python_modules_only_through_its_table():
+    sources = (Path(__file__).parents[1] / "rust/bindings/src").rglob("*.rs")
+    by_string = re.compile(r'import\("tensorkeep|Imported::new\(')
+    found = [path.name for path in sources if by_string.search(path.read_text())]
+    assert found == ["python_names.rs"]

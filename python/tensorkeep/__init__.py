@@ -41,6 +41,7 @@ from tensorkeep._operations.reading import (
     open,
 )
 from tensorkeep._operations.saving import save
+from tensorkeep._operations.state_loading import move_state_into
 from tensorkeep._operations.verify import verify
 from tensorkeep._storage.dtypes import (
     bfloat16,
@@ -107,7 +108,7 @@ from tensorkeep._storage.legacy import (
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque
 from tensorkeep._values.parts import TensorParts
-from tensorkeep._values.trees import materialize_tensors, move_state_into
+from tensorkeep._values.trees import materialize_tensors
 
 if _typing.TYPE_CHECKING:
     from tensorkeep._training.checkpointer import Checkpointer

@@ -14,13 +14,10 @@ from tensorkeep import _native
 T = TypeVar("T")
 
 
-def generation() -> int:
-    """A number that differs between a process and each of its forked descendants.
-
-    Remember it, and compare later to notice a fork. It does not identify a process: two children
-    of one parent have the same number, so it must not be stored or sent to another process.
-    """
-    return _native.fork_generation()
+# `generation()` differs between a process and each of its forked descendants. Remember it, and
+# compare later to notice a fork. It does not identify a process: two children of one parent have
+# the same number, so it must not be stored or sent to another process.
+generation = _native.fork_generation
 
 
 class ProcessLock:

@@ -59,7 +59,7 @@ def with_temp_dir(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _leave(directory: str, ranks: int) -> None:
-    """Signs out in a file beside the directory. A barrier would hang after a rank has failed."""
+    """Records beside the directory that this rank is done. A barrier would hang if one failed."""
     tally = f"{directory}.done"
     with contextlib.suppress(FileNotFoundError):
         with open(tally, "ab", buffering=0) as file:

@@ -22,7 +22,7 @@ import tensorkeep as tk
 import tensorkeep.torch as tkt
 from tensorkeep._dtypes import torch_dtype
 from tensorkeep._frameworks import placing
-from tensorkeep._values import tensor_loader
+from tensorkeep._values import torch_loader
 
 SUFFIXES = [".pt", ".safetensors", ".tk"]
 WRAPS = pytest.mark.parametrize("wrap", [Foreign, lambda tensor: tensor], ids=["dlpack", "torch"])
@@ -37,7 +37,7 @@ def torch_allocator(monkeypatch):
     def allocate(nbytes, index):
         return torch_storage(tk.UntypedStorage(nbytes, device=index))
 
-    def make_tensor(view, placement, storage, on_host=tensor_loader._torch_tensor):
+    def make_tensor(view, placement, storage, on_host=torch_loader._torch_tensor):
         if not storage.is_cuda:
             return on_host(view, placement, storage)
         _, dtype, offset, strides = placement
@@ -45,7 +45,7 @@ def torch_allocator(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(placing, "_allocate", allocate)
-    monkeypatch.setattr(tensor_loader, "_torch_tensor", make_tensor)
+    monkeypatch.setattr(torch_loader, "_torch_tensor", make_tensor)
 
 
 def random(*shape):

@@ -121,7 +121,7 @@ def shell(
     _device: Any,
     grad: bool,
 ) -> Any:
-    """The dataless outside of a trusted subclass, whose state holds the real tensors."""
+    """An instance of a trusted wrapper subclass, with no data. Its state has the real tensors."""
     import torch
 
     return torch.Tensor._make_wrapper_subclass(

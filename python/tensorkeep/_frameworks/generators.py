@@ -6,59 +6,23 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorkeep._frameworks.views import is_instance, is_numpy
+from tensorkeep import _generators
+from tensorkeep._frameworks.views import is_instance
+from tensorkeep._generators import GLOBAL_MODULES
+from tensorkeep._generators import Accessor as Accessor
 
-
-class Accessor(NamedTuple):
-    """Gives a generator the protocol of a stateful object."""
-
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None]
-
-
-def _python(generator: Any) -> Accessor:
-    return Accessor(generator.getstate, generator.setstate)
-
-
-def _without_arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if is_numpy(state) else state
-
-
-def _numpy_legacy(generator: Any) -> Accessor:
-    return Accessor(lambda: _without_arrays(generator.get_state(legacy=False)), generator.set_state)
-
-
-def _numpy(generator: Any) -> Accessor:
-    bits = getattr(generator, "bit_generator", generator)
-    return Accessor(lambda: _without_arrays(bits.state), lambda new: setattr(bits, "state", new))
-
-
-def _torch(generator: Any) -> Accessor:
-    torch = sys.modules["torch"]
-    return Accessor(
-        lambda: generator.get_state().numpy().tobytes(),
-        lambda new: generator.set_state(torch.frombuffer(bytearray(new), dtype=torch.uint8)),
-    )
-
-
-_CLASSES = {
-    ("random", "Random"): _python,
-    ("numpy.random", "RandomState"): _numpy_legacy,
-    ("numpy.random", "Generator"): _numpy,
-    ("numpy.random", "BitGenerator"): _numpy,
-    ("torch", "Generator"): _torch,
+_CLASSES: dict[tuple[str, str], Callable[[Any], Accessor]] = {
+    ("random", "Random"): _generators.of_python,
+    ("numpy.random", "RandomState"): _generators.of_random_state,
+    ("numpy.random", "Generator"): _generators.of_numpy,
+    ("numpy.random", "BitGenerator"): _generators.of_numpy,
+    ("torch", "Generator"): _generators.of_torch,
 }
 
-# By the name in the file: the module that has the generator, and how to reach it from there.
-_GLOBALS: dict[str, tuple[str, Callable[[Any], Accessor]]] = {
-    "random": ("random", _python),
-    "numpy": ("numpy.random", _numpy_legacy),
-    "torch": ("torch", lambda torch: _torch(torch.default_generator)),
-}
+# The libraries with a global generator, by the key that a checkpoint stores it under.
+_LIBRARIES = {"random": "python", "numpy": "numpy", "torch": "torch"}
 
 
 def accessor_of(value: Any) -> Accessor | None:
@@ -73,32 +37,39 @@ def _capture_cuda() -> dict[str, list[bytes]]:
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return {}
-    return {"cuda": [_torch(generator).state_dict() for generator in torch.cuda.default_generators]}
+    return {
+        "cuda": [
+            _generators.of_torch(generator).state_dict()
+            for generator in torch.cuda.default_generators
+        ]
+    }
 
 
 def _restore_cuda(states: list[bytes]) -> None:
-    """By device index, as far as this machine has the devices."""
+    """Restores each device's generator, and skips devices that this machine lacks."""
     torch = sys.modules.get("torch")
     if states and torch is not None and torch.cuda.is_available():
-        # Otherwise an earlier `manual_seed` would wait for this, and then undo the restore.
+        # torch defers `manual_seed` until CUDA starts, when it would overwrite the restored state.
         torch.cuda.init()
         for generator, state in zip(torch.cuda.default_generators, states, strict=False):
-            _torch(generator).load_state_dict(state)
+            _generators.of_torch(generator).load_state_dict(state)
 
 
 def capture_globals() -> dict[str, Any]:
-    """A library that is not imported has no state to keep."""
+    """The states of the global generators of the libraries that are imported."""
     return _capture_cuda() | {
-        name: access(module).state_dict()
-        for name, (path, access) in _GLOBALS.items()
-        if (module := sys.modules.get(path)) is not None
+        name: _generators.of_global(library).state_dict()
+        for name, library in _LIBRARIES.items()
+        if sys.modules.get(GLOBAL_MODULES[library]) is not None
     }
 
 
 def restore_globals(states: dict[str, Any]) -> None:
-    for name, (path, access) in _GLOBALS.items():
+    for name, library in _LIBRARIES.items():
+        path = GLOBAL_MODULES[library]
         if name in states and (sys.modules.get(path) or importlib.util.find_spec(path)):
-            access(importlib.import_module(path)).load_state_dict(states[name])
+            importlib.import_module(path)
+            _generators.of_global(library).load_state_dict(states[name])
     _restore_cuda(states.get("cuda", []))
 
 

@@ -43,7 +43,7 @@ class Place:
         """The device index for each saved location whose bytes can stream there directly."""
         import torch
 
-        # A function is promised a storage on the CPU.
+        # torch calls a `map_location` function with a CPU storage, so nothing can skip the CPU.
         if callable(self._map_location):
             return {}
         targets = {place: self._target(place) for place in {view.location for view in views}}

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorkeep import _native
 from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
 
-if TYPE_CHECKING:
-    from tensorkeep._values.wrappers import Wrapper
-
-# The arrays that were tensors in a file, by id. An object's state gets its tensors back on saving.
-_origins: dict[int, tuple[weakref.ref[Any], Wrapper | None]] = {}
+# The arrays that were tensors in a file, by id. Inside an object, they are saved as tensors again.
+_origins: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
 
-def remember_origin(array: Any, wrapper: Wrapper | None = None) -> None:
+def remember_origin(array: Any, wrapper: Any = None) -> None:
+    """Notes that the array was loaded from a tensor, and the `Wrapper` that it had, if any."""
     key, origins = id(array), _origins
     origins[key] = weakref.ref(array, lambda _: origins.pop(key, None)), wrapper
 
@@ -26,12 +24,12 @@ def was_tensor(array: Any) -> bool:
     return id(array) in _origins
 
 
-def original_wrapper(array: Any) -> Wrapper | None:
+def original_wrapper(array: Any) -> Any:
     return _origins.get(id(array), (None, None))[1]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Imports nothing: a library that is not loaded has made no values."""
+    """`isinstance` that imports nothing: if the module is not loaded, the answer is no."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

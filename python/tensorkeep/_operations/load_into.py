@@ -13,12 +13,13 @@ from tensorkeep._operations import live_state, subclasses, ties
 from tensorkeep._operations.files import Source
 from tensorkeep._operations.filling import copy_into
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._operations.state_loading import state_for
 from tensorkeep._operations.verify import verify_opened
 from tensorkeep._pickling import unbuilt
 from tensorkeep._storage import cuda
 from tensorkeep._values import flat, names
 from tensorkeep._values.lazy import LazyTensor
-from tensorkeep._values.trees import is_stateful, state_for, to_torch_throughout
+from tensorkeep._values.trees import is_stateful, to_torch_throughout
 
 if TYPE_CHECKING:
     from tensorkeep._pickling.trust import Trust

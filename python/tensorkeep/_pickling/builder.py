@@ -40,11 +40,11 @@ class Builder:
         self._torch = TorchTypes(loader)
         self._trust = trust
         self._symbols: dict[tuple[str, str], Any] = {}
-        # These three are by id. The first has what the file may call.
+        # The ids of the classes and functions that the file may call.
         self._callable: set[int] = set()
-        # What trusted code has returned, which the file may go on to fill.
+        # The objects that trusted code has returned, by id. The file may go on to fill them.
         self._products: dict[int, Any] = {}
-        # For resolved code that our own code also builds, the reference that it would have been.
+        # For trusted code that our own builders also know, by id: the `Opaque` that names it.
         self._references: dict[int, Opaque] = {}
         self._late_factories: list[tuple[collections.defaultdict[Any, Any], Any]] = []
         self._size_class: Any = NotImplemented
@@ -130,7 +130,7 @@ class Builder:
         return value
 
     def _make(self, name: str, record: Opaque, args: tuple[Any, ...]) -> Any:
-        """The value by our own code, or else the record."""
+        """Builds the value with our own builders, or returns the record if none can."""
         if name == "collections.defaultdict" and len(args) == 1 and callable(args[0]):
             return self._defaultdict(args[0])
         if name in MAKERS:
@@ -155,7 +155,10 @@ class Builder:
             self.demoted.add(cls.qualname)
 
     def _defaultdict(self, factory: Any) -> collections.defaultdict[Any, Any]:
-        """A lookup calls the factory. One that the file may not call is set after the load."""
+        """Builds a defaultdict.
+
+        Any lookup would call its factory, so one that the file may not call is set after the load.
+        """
         if id(factory) in _PLAIN_NAMES or self._may_call(factory):
             return collections.defaultdict(factory)
         self._late_factories.append((table := collections.defaultdict[Any, Any](), factory))

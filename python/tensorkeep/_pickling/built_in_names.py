@@ -13,7 +13,7 @@ from tensorkeep._pickling import numpy_generators, numpy_types, standard_types, 
 MAKERS = standard_types.MAKERS | numpy_types.MAKERS | numpy_generators.MAKERS | typing_names.MAKERS
 FINISHERS = standard_types.FINISHERS | numpy_types.FINISHERS | numpy_generators.FINISHERS
 
-# These only say how to reach or create something else.
+# Helpers that a pickle calls only to reach or create another object.
 SPELLINGS = frozenset({"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj_ex__"})
 
 _TORCH_PREFIXES = (
@@ -64,7 +64,7 @@ def referable(module: str, name: str) -> Any:
 
 
 def is_torch_spelling(qualname: str) -> bool:
-    """Whether it is one of the names with which torch spells its tensors and their properties."""
+    """Whether torch writes this name to describe a tensor or one of its properties."""
     return qualname in _TORCH_NAMES or qualname.startswith(_TORCH_PREFIXES)
 
 

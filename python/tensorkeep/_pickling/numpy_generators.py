@@ -33,7 +33,7 @@ def _bit_generator(kind: Any) -> Any:
 
 
 def _checked(state: Any) -> Any:
-    """NumPy indexes its buffers with these positions, and does not check them."""
+    """Checks the positions in a state, which NumPy would use as indices unchecked."""
     position = expect(expect(state, dict)["state"], dict).get("pos", 0)
     if not (
         0 <= expect(position, int) <= 624 and 0 <= expect(state.get("buffer_pos", 0), int) <= 4
@@ -55,7 +55,7 @@ def _finish_bit_generator(record: Opaque) -> Any:
 def _finish_seed_sequence(record: Opaque) -> Any:
     entropy, spawned, _pool, pool_size, spawn_key = record.state[:5]
     for numbers in (entropy, spawn_key):
-        # NumPy flattens nested lists, however often they repeat one another.
+        # NumPy would flatten nested lists, and shared ones can make that take exponential time.
         is_nested = isinstance(numbers, list | tuple) and any(
             isinstance(number, list | tuple) for number in numbers
         )

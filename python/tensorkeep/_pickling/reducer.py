@@ -26,7 +26,10 @@ _DEVICE = Opaque._reference("torch", "device")
 
 
 class Recipe(NamedTuple):
-    """How to rebuild an object. A container's items are the user's data, not private state."""
+    """How to rebuild an object, in the terms of the pickle protocol.
+
+    `is_container` says that its items are the user's data rather than private state.
+    """
 
     callable: Any
     args: tuple[Any, ...]
@@ -41,7 +44,10 @@ class Recipe(NamedTuple):
 
 
 class Reducer:
-    """`keep_numpy` and `keep_storages` stop those from being saved as tensors."""
+    """Tells Rust how to save each value that is not a plain Python one.
+
+    With `keep_numpy` or `keep_storages`, arrays or storages are not turned into tensors.
+    """
 
     def __init__(self, *, keep_numpy: bool, keep_storages: bool) -> None:
         self._keep_numpy = keep_numpy
@@ -81,7 +87,7 @@ class Reducer:
         return self._keep_numpy and views.is_numpy(value)
 
     def in_order(self, members: Iterable[Any]) -> list[Any]:
-        """A set's own order changes from process to process."""
+        """A set's members in a stable order, since its own differs between processes."""
         return sorted(members, key=_sort_key)
 
     def explain(self, error: Exception, path: list[Any]) -> Exception:
@@ -141,7 +147,7 @@ def _reduce_object(value: Any) -> Name | Recipe:
         return Recipe(type, (None,))
     if isinstance(value, type | types.FunctionType) and type(value) not in copyreg.dispatch_table:
         return _global_name(value, value.__qualname__)
-    # Only from protocol 4 on does a time say which of two equal clock readings it is.
+    # Earlier protocols drop `fold`, which tells apart the two hours when clocks go back.
     protocol = 4 if type(value).__module__ == "datetime" else 2
     registered = copyreg.dispatch_table.get(type(value))
     reduced: Any = registered(value) if registered else value.__reduce_ex__(protocol)

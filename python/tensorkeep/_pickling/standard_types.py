@@ -72,7 +72,7 @@ def _deque(items: Any = (), maxlen: Any = None) -> collections.deque[Any]:
 
 
 def _no_factory(factory: None = None) -> collections.defaultdict[Any, Any]:
-    """The builder sees to a factory that is a class or a function."""
+    """Handles a defaultdict with no factory. `Builder` handles those that have one."""
     return collections.defaultdict(expect(factory, type(None)))
 
 

@@ -66,7 +66,7 @@ class TorchTypes:
             return record
 
     def size(self, lengths: Any) -> Any:
-        """None unless they are a few integers."""
+        """A `Size` of these values, or None unless they are a few integers."""
         if not isinstance(lengths, (tuple, list)) or len(lengths) > 64:
             return None
         if not _INTEGER.issuperset(map(type, lengths)):

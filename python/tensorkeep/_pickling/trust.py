@@ -75,7 +75,7 @@ class Trust:
         named = {}
         for item in torch.serialization.get_safe_globals() if torch else ():
             code, name = item if isinstance(item, tuple) else (item, qualified_name(item))
-            # What is built here with more checks is not handed to its own constructor.
+            # Our own builders check more than the constructor would, so they keep these types.
             if not built_in_names.has(name):
                 named[name] = code
         return self._with_named(named)
@@ -133,7 +133,7 @@ class Trust:
         return any(f"{module}.".startswith(package + ".") for package in self._packages)
 
     def _held_functions(self) -> Iterator[tuple[str, Any]]:
-        """Those defined elsewhere too: `torch.nn.functional.gelu` is `torch._C._nn.gelu`."""
+        """The functions in a module, with those defined elsewhere, such as `functional.gelu`."""
         for name, module in list(sys.modules.items()):
             if self._covers(name):
                 for value in list(getattr(module, "__dict__", {}).values()):

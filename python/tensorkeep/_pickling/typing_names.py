@@ -11,7 +11,7 @@ from typing import Any
 from tensorkeep._pickling.standard_types import Maker, expect
 from tensorkeep._values.opaque import Opaque
 
-# Annotations are hashed part by part, and a pickle can use one part many times over.
+# Hashing an annotation visits every part, and shared parts can make that take exponential time.
 _MAX_PARTS = 256
 
 
@@ -21,7 +21,7 @@ def _checked(arguments: Any, takes_values: bool = False) -> Any:
         if not pending:
             return arguments
         part = pending.pop()
-        # `typing` would compile a string.
+        # Strings are refused, because `typing` would compile them as code.
         if isinstance(part, Opaque) or (isinstance(part, str) and not takes_values):
             raise TypeError("an argument is not a type")
         is_literal = typing.get_origin(part) is typing.Literal

@@ -11,34 +11,35 @@ from tensorkeep._errors import IncompatibleError, UntrustedWarning, printable, w
 from tensorkeep._frameworks.views import is_numpy
 from tensorkeep._pickling import built_in_names
 from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.names import distinct
 from tensorkeep._values.opaque import Opaque
 from tensorkeep._values.parts import TensorParts
 
-# What these refer to is the program's own, and not from the file.
+# These are not searched, since what they refer to cannot come from the file.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, LazyTensor)
 
 
 def unbuilt_in(tree: Any, saved_as_opaque: Collection[str] = ()) -> list[str]:
     """The names of the classes and functions that came back as records, in whatever holds them."""
-    names, seen, pending = set(), set(), [tree]
-    while pending:
-        value = pending.pop()
-        if type(value) in (int, float, str) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Opaque):
-            if value._maker not in saved_as_opaque and _lacks_trust(value):
-                names.add(value.qualname)
-            pending += _parts_of(value)
-        elif is_numpy(value):
-            pending += value.flat if value.dtype == object else ()
-        elif not issubclass(type(value), _NOT_ENTERED):
-            pending += gc.get_referents(value)
-    return sorted(names)
+    records = (node for node in distinct(tree, _held_by) if isinstance(node, Opaque))
+    wanted = (record for record in records if record._maker not in saved_as_opaque)
+    return sorted({record.qualname for record in wanted if _lacks_trust(record)})
+
+
+def _held_by(value: Any) -> list[Any]:
+    """Looks inside objects of any class, since a trusted one may hold a record."""
+    held: Iterable[Any]
+    if isinstance(value, Opaque):
+        held = _parts_of(value)
+    elif is_numpy(value):
+        held = value.flat if value.dtype == object else ()
+    else:
+        held = () if issubclass(type(value), _NOT_ENTERED) else gc.get_referents(value)
+    return [member for member in held if type(member) not in (int, float, str)]
 
 
 def _lacks_trust(record: Opaque) -> bool:
-    """A sparse or meta tensor is a record for want of torch, which no trust makes up for."""
+    """Whether `trusted=` would build it. That does not help a sparse or meta tensor."""
     if isinstance(record, TensorParts):
         return not record._buildable
     return record.args is not None or not built_in_names.is_torch_spelling(record.qualname)
@@ -55,13 +56,13 @@ def _parts_of(record: Opaque) -> list[Any]:
 
 
 def advice(names: Iterable[str]) -> str:
-    """The argument that builds them, as the program would spell it."""
+    """The advice to pass `trusted=`, with the names as a program would write them."""
     spelt = (printable(name).removeprefix("__main__.").removeprefix("builtins.") for name in names)
     return f"pass trusted=[{', '.join(spelt)}], or trusted='all' if the file is your own"
 
 
 def refuse(unbuilt: list[str]) -> None:
-    """For a load whose result is of no use unless all of it is built."""
+    """Raises if anything is unbuilt, for loads that are useless in that case."""
     if unbuilt:
         cause = f"it names {', '.join(unbuilt)}, which a file cannot build by itself"
         raise IncompatibleError(f"{cause}; {advice(unbuilt)}")

@@ -56,7 +56,7 @@ class _Courier:
             if request[:1] == _FETCH and (segment := self.waiting.get(ticket)) is not None:
                 socket.send_fds(connection, [b"."], [segment.fileno()])
         finally:
-            # Only now, since the process may exit as soon as nothing is waiting.
+            # Removed only after sending, since the process may exit as soon as nothing is waiting.
             self.waiting.pop(ticket, None)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from tensorkeep import _native
+from tensorkeep import _forks, _native
 from tensorkeep._native import TypedStorage, UntypedStorage
 
 # Its import teaches `multiprocessing` to send the storages that are about to exist by handle.
@@ -82,11 +82,12 @@ def _unused_counter(name: bytes) -> TypedStorage:
 
 class _Lease:
     def __init__(self, counter: TypedStorage) -> None:
-        self._counter, self._holder = counter, os.getpid()
-        counter[0] = self._holder
+        self._counter, self._generation = counter, _forks.generation()
+        # The lender uses the id to find out whether this process is still alive.
+        counter[0] = os.getpid()
 
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        if getpid() == self._holder:
+    def __del__(self, generation: Any = _forks.generation) -> None:
+        if generation() == self._generation:
             self._counter[0] = _RETURNED
 
 

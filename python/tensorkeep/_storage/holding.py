@@ -27,7 +27,7 @@ pointer_to = torch._C._construct_storage_from_data_pointer
 CPU = torch.device("cpu")
 
 # A storage moves to shared memory once, or again if the sharing strategy changes.
-_MOST_WRITES = 4
+_MAX_WRITES = 4
 
 
 def while_held(tensors: Iterable[Any], work: Callable[[], T]) -> T:
@@ -46,7 +46,7 @@ def write_held(tensors: Iterable[Any], write: Callable[[], object]) -> None:
         _wait_for_sharing(storages)
         return addresses == list(map(address_of, storages))
 
-    if not any(_native.call_holding(storages, write_in_place) for _ in range(_MOST_WRITES)):
+    if not any(_native.call_holding(storages, write_in_place) for _ in range(_MAX_WRITES)):
         raise RuntimeError("another thread keeps moving a torch storage that is being filled")
 
 
@@ -66,7 +66,10 @@ def _storages_of(values: Iterable[Any]) -> list[Any]:
 
 
 def _wait_for_sharing(storages: list[Any]) -> None:
-    """torch copies a storage before it changes the address, so a move shows only at its end."""
+    """Waits for threads that are moving a storage to shared memory.
+
+    torch changes the address only after the copy, so a move in progress would go unnoticed.
+    """
     moving = torch.storage._share_memory_map
     while moving and any(storage._cdata in moving for storage in storages):
         # A forked child inherits the entries of threads that it does not have.

@@ -96,12 +96,12 @@ def storage_type(storage: Any, target: object) -> object:
 
 
 def _class_named(name: str) -> object:
-    import tensorkeep
-
     module, _, class_name = name.rpartition(".")
     if module.removesuffix(".storage") not in ("torch", "tensorkeep"):
         raise ModuleNotFoundError(f"'{name}' does not name a CPU storage class")
-    return getattr(tensorkeep, class_name)
+    if class_name.startswith("_") or class_name not in globals():
+        raise AttributeError(f"module 'tensorkeep' has no attribute {class_name!r}")
+    return globals()[class_name]
 
 
 class DoubleStorage(_LegacyStorage):

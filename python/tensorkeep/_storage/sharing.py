@@ -15,7 +15,7 @@ from tensorkeep._storage import courier, pickling
 
 _Key = tuple[int, int, int]
 
-_LONGEST_FAREWELL = 5.0
+_MAX_EXIT_WAIT_SECONDS = 5.0
 
 # One object for each segment, so that a pickle holds one handle however many storages share it.
 _travelling: weakref.WeakValueDictionary[_Key, _Segment] = weakref.WeakValueDictionary()
@@ -26,7 +26,7 @@ def register(cls: type[UntypedStorage]) -> None:
 
 
 def possible_receivers() -> list[int]:
-    """The processes whose life keeps a named segment in transit: a worker's parent outlives it."""
+    """The processes that keep a named segment alive in transit: this one and its parent."""
     parent = multiprocessing.parent_process()
     return [os.getpid(), *([parent.pid] if parent and parent.pid else [])]
 
@@ -78,8 +78,8 @@ def _receive_name(name: str) -> _Segment:
 
 
 def _await_receivers() -> None:
-    """A pool that retires a worker would otherwise lose its last result, and wait for ever."""
-    parent, deadline = multiprocessing.parent_process(), time.monotonic() + _LONGEST_FAREWELL
+    """Delays exit until sent segments are fetched, or a pool would wait for a lost result."""
+    parent, deadline = multiprocessing.parent_process(), time.monotonic() + _MAX_EXIT_WAIT_SECONDS
     while courier.has_offers() and parent and parent.is_alive() and time.monotonic() < deadline:
         time.sleep(0.001)
 

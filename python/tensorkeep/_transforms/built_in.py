@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, cast
 
 from tensorkeep import _native
@@ -18,7 +18,7 @@ from tensorkeep._transforms.protocol import (
     size_limit,
 )
 from tensorkeep._transforms.readers import ChunkReader, ZstdReader
-from tensorkeep._transforms.streams import Writer, as_bytes, batch_size
+from tensorkeep._transforms.streams import EncodingWriter, as_bytes, batch_size
 
 KEY_SIZE = 32
 _PUBLIC = "tensorkeep.transforms"
@@ -44,7 +44,7 @@ class Native(StreamTransformExtension):
         return self._stage_descriptor(), None, None
 
     def _stage_descriptor(self) -> str:
-        """The built-in's own, whatever a subclass calls itself."""
+        """The descriptor of the built-in class, even if a subclass has another name."""
         base = next(kind for kind in BUILT_IN if isinstance(self, kind))
         return f"{base.registry_name()}/1"
 
@@ -54,7 +54,7 @@ class Native(StreamTransformExtension):
     def transform_to(self, output: IO[bytes]) -> IO[bytes]:
         chain = self._chain()
         batch = max(batch_size() // chain.chunk_size, 2) * chain.chunk_size
-        return cast(IO[bytes], Writer(output, ChunkEncoder(chain), batch))
+        return cast(IO[bytes], EncodingWriter(output, ChunkEncoder(chain), batch))
 
     def transform_from(self, input: IO[bytes]) -> IO[bytes]:
         return cast(IO[bytes], ChunkReader(input, self._chain()))
@@ -96,7 +96,7 @@ class ZStandard(Native):
         return self._stage_descriptor(), self._level, None
 
     def transform_to(self, output: IO[bytes]) -> IO[bytes]:
-        return cast(IO[bytes], Writer(output, ZstdEncoder(self._level), batch_size()))
+        return cast(IO[bytes], EncodingWriter(output, ZstdEncoder(self._level), batch_size()))
 
     def transform_from(self, input: IO[bytes]) -> IO[bytes]:
         return cast(IO[bytes], ZstdReader(input))
@@ -234,10 +234,8 @@ class Pipeline(Native):
 
     @staticmethod
     def from_descriptor(version: str) -> Pipeline:
-        """Knows the built-in stages, and no key. An `ExtensionRegistry` knows all of its own."""
-        from tensorkeep._transforms.registry import ExtensionRegistry
-
-        return Pipeline._resolved(version, ExtensionRegistry().from_descriptor_list)
+        """For built-in stages that need no key. For others, use an `ExtensionRegistry`."""
+        return Pipeline._resolved(version, _built_in_stages)
 
     @staticmethod
     def _resolved(version: str, resolve: Resolve) -> Pipeline:
@@ -272,7 +270,7 @@ def _flattened(stages: Iterable[Any]) -> Iterator[Any]:
 
 
 def is_native(extension: Any) -> bool:
-    """Whether Rust can stand in for it: not so for a subclass that is a transform of its own."""
+    """Whether Rust can run it: it is a built-in, or a subclass that keeps the coding as is."""
     base = next((kind for kind in BUILT_IN if isinstance(extension, kind)), None)
     defining = ("registry_name", "get_descriptor", "transform_to", "transform_from")
     return base is not None and all(
@@ -307,3 +305,23 @@ class _ChunkCodec:
 
 
 BUILT_IN: tuple[type[Native], ...] = (ZStandard, Lz4, FloatPack, Checksum, Encrypt, Pipeline)
+BUILT_IN_BY_NAME = {kind.registry_name(): kind for kind in BUILT_IN}
+
+
+def from_descriptor(
+    descriptor: str, kinds: Mapping[str, Any], key: Secret | None, resolve_stages: Resolve
+) -> Any:
+    """The transform that a descriptor names, given the known classes by their registry names."""
+    name, _, version = descriptor.partition("/")
+    kind = kinds.get(name)
+    if kind is None:
+        raise ValueError(f"Unknown extension name={name!r}; register its class")
+    if kind is Encrypt:
+        return Encrypt._with_key(version, key)
+    if kind is Pipeline:
+        return Pipeline._resolved(version, resolve_stages)
+    return kind.from_descriptor(version)
+
+
+def _built_in_stages(descriptors: Sequence[str]) -> list[Any]:
+    return [from_descriptor(name, BUILT_IN_BY_NAME, None, _built_in_stages) for name in descriptors]

@@ -8,7 +8,7 @@ import sys
 from typing import IO, Any, Self
 
 from tensorkeep._errors import LimitExceededError
-from tensorkeep._operations.files import FileWriter
+from tensorkeep._file_objects import FileWriter
 from tensorkeep._transforms.streams import as_bytes, read_up_to
 
 _TORCH_MODULE = "torch.distributed.checkpoint._extension"
@@ -65,7 +65,7 @@ class StreamTransformExtension(Extension):
 
 
 def introduce_to_torch() -> None:
-    """torch's reader skips, in silence, any extension that is not an instance of its own class."""
+    """Makes our extensions count as torch's, whose reader silently skips any others."""
     if theirs := getattr(sys.modules.get(_TORCH_MODULE), "StreamTransformExtension", None):
         theirs.register(StreamTransformExtension)
 

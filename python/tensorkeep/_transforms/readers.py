@@ -15,7 +15,7 @@ _FRAME_HEADER_SIZE = 20
 _ZSTD_INPUT_SIZE = 512 << 10
 
 
-class _Place(NamedTuple):
+class _FrameStart(NamedTuple):
     """Where a frame starts."""
 
     number: int
@@ -31,8 +31,8 @@ class ChunkReader(Reader):
         self._chain = chain
         self._opened: ChunkDecoder | None = None
         # Each frame seen so far, and the one after. Without seeking, only the latter matters.
-        self._places: list[_Place] = []
-        self._end: _Place | None = None
+        self._places: list[_FrameStart] = []
+        self._end: _FrameStart | None = None
         self._end_is_checked = False
         self._stored_size = 0
 
@@ -52,14 +52,14 @@ class ChunkReader(Reader):
             header = self._fetch(0, _PREFIX_SIZE)
             header += self._fetch(_PREFIX_SIZE, ChunkDecoder.header_size(header) - _PREFIX_SIZE)
             self._opened = ChunkDecoder(self._chain, header)
-            self._places = [_Place(0, 0, len(header))]
+            self._places = [_FrameStart(0, 0, len(header))]
         return self._opened
 
-    def _step(self, place: _Place) -> tuple[bytes, _Place]:
+    def _step(self, place: _FrameStart) -> tuple[bytes, _FrameStart]:
         """The header of the frame at `place`, and the place after the frame."""
         header = self._fetch(place.stored, _FRAME_HEADER_SIZE)
         decoded, payload, is_last = self._decoder.frame(place.number, place.decoded, header)
-        after = _Place(
+        after = _FrameStart(
             place.number + 1, place.decoded + decoded, place.stored + len(header) + payload
         )
         if self._origin is None:
@@ -70,7 +70,7 @@ class ChunkReader(Reader):
             self._end = after
         return header, after
 
-    def _decode_run(self, first: _Place, until: int) -> memoryview:
+    def _decode_run(self, first: _FrameStart, until: int) -> memoryview:
         """Decodes at least one frame, and goes on to the decoded offset `until`."""
         place, parts = first, []
         while place != self._end and (place == first or place.decoded < until):
@@ -85,7 +85,7 @@ class ChunkReader(Reader):
             self._end_is_checked = True
         return memoryview(run)
 
-    def _locate(self, position: float) -> _Place:
+    def _locate(self, position: float) -> _FrameStart:
         """The frame that holds `position`, or else the end."""
         _ = self._decoder
         if self._origin is None:

@@ -18,7 +18,7 @@ from tensorkeep._transforms.streams import as_bytes, read_up_to, sought
 
 
 def access(key: bytes | None, registry: Any) -> Access:
-    """A key counts as passed, and so demands encryption, when it is the registry's too."""
+    """The key and transforms for reading. Any key, even the registry's, requires encryption."""
     if key is None and isinstance(registry, ExtensionRegistry) and registry._key:
         key = registry._key.bytes
     key = None if key is None else checked_key(key)
@@ -26,7 +26,7 @@ def access(key: bytes | None, registry: Any) -> Access:
 
 
 class Resolver:
-    """`registry` may be ours or torch's. The built-ins are known either way."""
+    """Finds the transforms that a file names, among the built-ins and in a given registry."""
 
     def __init__(self, registry: Any, key: bytes | None) -> None:
         if not hasattr(registry, "from_descriptor_list") or isinstance(registry, type):

@@ -6,7 +6,7 @@ import io
 import os
 from typing import IO, Any, cast
 
-from tensorkeep._operations.files import FileWriter
+from tensorkeep._file_objects import FileWriter
 from tensorkeep._transforms.protocol import StreamTransformExtension, check_version
 from tensorkeep._transforms.streams import as_bytes, call_if_present, check_open
 

@@ -10,10 +10,10 @@ import re
 import warnings
 from typing import Any
 
+from tensorkeep._file_objects import FileWriter
 from tensorkeep._native import ChunkEncoder, ZstdEncoder, as_storage, get_num_threads
-from tensorkeep._operations.files import FileWriter
 
-_MOST_READ = 16 << 20
+_MAX_READ = 16 << 20
 
 
 def batch_size() -> int:
@@ -40,7 +40,7 @@ def read_up_to(source: Any, count: int) -> bytes:
     """`count` bytes, or fewer if the source ends first."""
     pieces = []
     while count > 0:
-        piece = source.read(min(count, _MOST_READ))
+        piece = source.read(min(count, _MAX_READ))
         if piece is None:
             raise BlockingIOError("transforms need a source that blocks until it has data")
         if not piece:
@@ -60,7 +60,7 @@ def check_open(stream: io.IOBase) -> None:
         raise ValueError("I/O operation on closed file")
 
 
-class Writer(io.RawIOBase):
+class EncodingWriter(io.RawIOBase):
     """Gathers writes into batches for an encoder. Only an orderly `close` marks the end."""
 
     def __init__(self, output: Any, encoder: ChunkEncoder | ZstdEncoder, batch: int) -> None:
@@ -168,7 +168,7 @@ class Reader(io.RawIOBase):
             try:
                 self._block_start, self._block = self._decode_at(self._position, wanted)
             except BaseException as failure:
-                # What was taken from a source that cannot seek is gone.
+                # If the source cannot seek, the bytes already taken from it are gone.
                 self._failure = failure
                 raise
         part = self._block[self._position - self._block_start :][:wanted]
@@ -223,7 +223,7 @@ class Reader(io.RawIOBase):
             call_if_present(self._source, "close")
 
     def __del__(self) -> None:
-        """The source is the caller's until `close` is called."""
+        """Leaves the source open: only an explicit `close` closes it."""
 
 
 def sought(offset: int, whence: int, position: int, size: Any) -> int:

@@ -13,7 +13,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.bases import LazyBase
 from tensorkeep._values.trees import to_torch_throughout
 
 _MODULE = "torch.nn.modules.module"
@@ -26,7 +26,7 @@ def _runs(frame: FrameType | None, module: str, function: str) -> bool:
 
 
 def prepare(frame: FrameType | None) -> bool:
-    """Whether the frame is torch's, and assigns. If it does, the hooks are in place afterwards."""
+    """Whether the frame is torch loading a state with `assign=True`. If so, adds the hooks."""
     if frame is None or not _runs(frame, _MODULE, "_load_from_state_dict"):
         return False
     if assigns := bool(frame.f_locals.get("assign_to_params_buffers")):
@@ -41,14 +41,16 @@ def is_making_parameter(frame: FrameType) -> bool:
 class Detached:
     """What `Parameter` gets from a lazy tensor's `detach()`."""
 
-    def __init__(self, lazy: LazyTensor) -> None:
+    def __init__(self, lazy: LazyBase) -> None:
         self._lazy = lazy
 
-    def requires_grad_(self, _wanted: bool) -> LazyTensor:
-        return LazyTensor._of(self._lazy._view, self._lazy._loader, self._lazy._wrapper)
+    def requires_grad_(self, _wanted: bool) -> LazyBase:
+        return self._lazy._copy()
 
 
-class _PassesForParameter(LazyTensor):
+class PassesForParameter:
+    """Makes `isinstance(lazy, Parameter)` true until the hook swaps in the real parameter."""
+
     __slots__ = ()
     grad_fn = None
 
@@ -57,8 +59,8 @@ class _PassesForParameter(LazyTensor):
         return sys.modules["torch"].nn.Parameter
 
 
-def pass_for_parameter(lazy: LazyTensor) -> None:
-    lazy.__class__ = _PassesForParameter
+def _is_plain_lazy(value: Any) -> bool:
+    return issubclass(type(value), LazyBase) and not issubclass(type(value), PassesForParameter)
 
 
 @functools.cache
@@ -69,7 +71,7 @@ def _add_hooks() -> None:
 
 
 def _real_parameter(module: Any, name: str, value: Any) -> Any:
-    if type(value) is not _PassesForParameter:
+    if not issubclass(type(value), PassesForParameter):
         return None
     parameter = sys.modules["torch"].nn.Parameter
     tensor, requires_grad = _loaded(value), module._parameters[name].requires_grad
@@ -79,10 +81,10 @@ def _real_parameter(module: Any, name: str, value: Any) -> Any:
 
 
 def _real_buffer(_module: Any, _name: str, value: Any) -> Any:
-    return _loaded(value) if type(value) is LazyTensor else None
+    return _loaded(value) if _is_plain_lazy(value) else None
 
 
-def _loaded(lazy: LazyTensor) -> Any:
+def _loaded(lazy: LazyBase) -> Any:
     """Tensors of one storage load together, so that tied weights share their memory."""
     frame: FrameType | None = sys._getframe()
     while frame and not _runs(frame, _MODULE, "load_state_dict"):
@@ -94,18 +96,18 @@ def _loaded(lazy: LazyTensor) -> Any:
             state._storages = _Storages(state.values())
         if (tensor := state._storages.tensor_of(lazy)) is not None:
             return tensor
-    return LazyTensor._of(lazy._view, lazy._loader, lazy._wrapper).to_torch()
+    return lazy._copy().to_torch()
 
 
 class _Storages:
     def __init__(self, values: Any) -> None:
-        self._waiting: dict[int | None, list[LazyTensor]] = {}
+        self._waiting: dict[int | None, list[LazyBase]] = {}
         self._loaded: dict[int, Any] = {}
         for value in values:
-            if type(value) is LazyTensor:
+            if _is_plain_lazy(value):
                 self._waiting.setdefault(value._view.storage_id, []).append(value)
 
-    def tensor_of(self, lazy: LazyTensor) -> Any:
+    def tensor_of(self, lazy: LazyBase) -> Any:
         group = self._waiting.pop(lazy._view.storage_id, [])
         for member, tensor in zip(group, to_torch_throughout(group), strict=True):
             self._loaded[id(member._view)] = tensor

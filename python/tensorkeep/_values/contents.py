@@ -1,4 +1,4 @@
-"""All that a file holds, with the places that a state dict has no names for."""
+"""Finds everything in a file, even in places that have no name in a state dict."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def unnamed_in(node: Any) -> list[tuple[str, Any]]:
 
 
 def _holds_only_versions(metadata: Any) -> bool:
-    """As a rule it has a dict of plain values for each module, which is not worth a walk."""
+    """Whether `_metadata` has only a dict of plain values per module, and so holds no tensor."""
     if not isinstance(metadata, dict) or set(map(type, metadata.values())) - {dict}:
         return False
     values = itertools.chain.from_iterable(map(dict.values, metadata.values()))
@@ -70,12 +70,12 @@ def everything_in(node: Any, first_visit: bool = True) -> names.Children | None:
 
 
 def _place_in_file(member: Any) -> int:
-    """A set of tensors has no order of its own that would be the same at each opening."""
+    """A sort key that orders a set's tensors in the same way at each opening."""
     return (member._view.storage_id or 0) if type(member) is LazyTensor else 0
 
 
 def _is_flat(tree: Any) -> bool:
-    """Whether the tree is its own table of names, as most state dicts are."""
+    """Whether the tree maps strings straight to plain lazy tensors, as most state dicts do."""
     return (
         isinstance(tree, dict)
         and not getattr(tree, "__dict__", {}).keys() - {"_metadata"}

@@ -10,6 +10,8 @@ from types import FrameType
 from typing import Any
 
 from tensorkeep._errors import warn
+from tensorkeep._values import names
+from tensorkeep._values.bases import LazyBase, PartsBase
 
 # On a loaded tensor these give another tensor of the same memory.
 _ALIASES = frozenset(
@@ -29,7 +31,22 @@ def _is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")
 
 
-def edited_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def call_with_loaded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function with real tensors in place of lazy ones and `TensorParts`."""
+
+    def load(value: Any, _context: None) -> Any:
+        if type(value) in (list, tuple):
+            return names.Branch(((member, None) for member in value), type(value))
+        return value.to_torch() if isinstance(value, LazyBase | PartsBase) else value
+
+    edited = _edited_by(function, args, kwargs)
+    if any(isinstance(target, LazyBase | PartsBase) for target in edited):
+        warn_of_edit(f"{getattr(function, '__name__', function)}()")
+    loaded_args, loaded_values = names.fold((args, list(kwargs.values())), None, load)
+    return function(*loaded_args, **dict(zip(kwargs, loaded_values, strict=True)))
+
+
+def _edited_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a torch function writes to."""
     name = getattr(function, "__name__", "").partition(".")[0]
     targets = [kwargs.get("out")]
@@ -60,7 +77,8 @@ def watched(name: str, attribute: Any) -> Any:
 def _watch_alias(name: str, tensor: Any, caller: FrameType) -> Any:
     """Warns if the line that made the tensor also edits and drops it, as `x.data.zero_()` does.
 
-    The tensor stays a plain one. A second alias shares its count of edits, and outlives it.
+    The tensor itself is not changed. A second alias shares its version counter, and is checked
+    when the tensor is dropped.
     """
     if tensor.is_inference():
         return tensor

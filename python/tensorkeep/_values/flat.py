@@ -16,7 +16,7 @@ from tensorkeep._values.parts import TensorParts
 
 
 def _holds_values(node: Any) -> bool:
-    """Composite tensors stay whole, and an object with nothing inside is a value in itself."""
+    """Whether to flatten the node further. Composite tensors and empty objects are leaves."""
     if isinstance(node, Opaque):
         # An array has no truth value.
         has_state = isinstance(node.state, LazyTensor) or is_array(node.state) or node.state
@@ -39,7 +39,7 @@ def _inside(node: Any, first_visit: bool) -> names.Children | None:
 
 
 def lazy_tensors_among(values: names.Children, owner: Any = None) -> names.Children:
-    """What is inside each of those tensors is left to the caller's walk."""
+    """The lazy tensors in `values` other than `owner`, by name, without looking inside them."""
 
     def inside(node: Any, first_visit: bool) -> names.Children | None:
         return None if type(node) is LazyTensor else contents.everything_in(node, first_visit)
@@ -74,7 +74,7 @@ def is_composite(value: Any) -> bool:
 
 
 def require_views(values: dict[str, Any], holder: str) -> dict[str, TensorView]:
-    """`holder` names the format in the error for a value that is no dense tensor."""
+    """The view of each value, or an error that the format `holder` takes only dense tensors."""
     found = {}
     for name, value in values.items():
         if (view := dense_view(value)) is None:

@@ -10,13 +10,14 @@ from typing import Any, SupportsIndex
 
 from tensorkeep import _native
 from tensorkeep._dtypes import numpy_dtype, torch_dtype
-from tensorkeep._values import edits, slicing
-from tensorkeep._values.parts import TensorParts
+from tensorkeep._values import assigning, edits, slicing
+from tensorkeep._values.bases import LazyBase
 from tensorkeep._values.tensor_loader import TensorLoader, naming_errors
+from tensorkeep._values.trees import materialize_tensors, to_torch_throughout
 from tensorkeep._values.wrappers import Wrapper
 
 
-class LazyTensor:
+class LazyTensor(LazyBase):
     """A tensor that is read when its values are asked for, anew each time. It keeps its file open.
 
     With `framework="torch"` its metadata has torch's types, and any other attribute loads the
@@ -24,11 +25,9 @@ class LazyTensor:
     """
 
     __module__ = "tensorkeep"
-    __slots__ = ("__weakref__", "_loader", "_view", "_wrapper")
+    __slots__ = ()
 
-    _view: _native.TensorView
     _loader: TensorLoader
-    _wrapper: Wrapper | None
 
     @staticmethod
     def _of(
@@ -38,11 +37,14 @@ class LazyTensor:
         self._view, self._loader, self._wrapper = view, loader, wrapper
         return self
 
+    def _copy(self) -> LazyTensor:
+        return LazyTensor._of(self._view, self._loader, self._wrapper)
+
     @property
     def shape(self) -> tuple[int, ...]:
         caller = sys._getframe().f_back
         if caller and caller.f_code.co_name == "_load_from_state_dict":
-            _assigning().prepare(caller)
+            assigning.prepare(caller)
         if self._loader.framework != "torch":
             return self._view.shape
         import torch
@@ -88,8 +90,6 @@ class LazyTensor:
 
     def load(self) -> Any:
         """Reads it, as the framework that the checkpoint was opened with has it."""
-        from tensorkeep._values.trees import materialize_tensors
-
         return materialize_tensors(self) if self._wrapper else self._loader.load([self._view])[0]
 
     def numpy(self) -> Any:
@@ -102,8 +102,6 @@ class LazyTensor:
         return self._loader.as_framework("numpy").load([as_tensor])[0]
 
     def to_torch(self) -> Any:
-        from tensorkeep._values.trees import to_torch_throughout
-
         return to_torch_throughout(self)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,22 +163,14 @@ class LazyTensor:
     def __torch_function__(
         cls, function: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        def loaded(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(loaded, value))
-            return value.to_torch() if isinstance(value, LazyTensor | TensorParts) else value
-
-        edited = edits.edited_by(function, args, kwargs or {})
-        if any(isinstance(target, LazyTensor | TensorParts) for target in edited):
-            edits.warn_of_edit(f"{getattr(function, '__name__', function)}()")
-        return function(*loaded(args), **{name: loaded(v) for name, v in (kwargs or {}).items()})
+        return edits.call_with_loaded(function, args, kwargs or {})
 
     # `Parameter` sets this on a value of a type that it does not know.
-    _is_param = property(None, lambda self, _: _assigning().pass_for_parameter(self))
+    _is_param = property(None, lambda self, _: _pass_for_parameter(self))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "detach" and _assigning().is_making_parameter(sys._getframe(1)):
-            return lambda: _assigning().Detached(self)
+        if name == "detach" and assigning.is_making_parameter(sys._getframe(1)):
+            return lambda: assigning.Detached(self)
         if name.startswith("_") or self._loader.framework != "torch":
             raise AttributeError(f"a LazyTensor has no attribute {name!r}; load() it first")
         import torch
@@ -210,17 +200,19 @@ class LazyTensor:
         return f"LazyTensor(shape={self._view.shape}, dtype={self._view.dtype.name})"
 
 
+class _PassesForParameter(LazyTensor, assigning.PassesForParameter):
+    __slots__ = ()
+
+
+def _pass_for_parameter(lazy: LazyTensor) -> None:
+    lazy.__class__ = _PassesForParameter
+
+
 _ANSWERED_WITHOUT_DATA = frozenset(
     {"size", "dim", "stride", "layout", "element_size", "itemsize", "nelement", "is_contiguous"}
     | {"is_floating_point", "is_complex", "is_sparse", "is_quantized", "is_nested", "is_leaf"}
     | {"grad", "grad_fn", "retains_grad", "output_nr"}
 )
-
-
-def _assigning() -> Any:
-    from tensorkeep._values import assigning
-
-    return assigning
 
 
 def _forward_in_place(name: str) -> None:

@@ -1,115 +1,36 @@
 """Walks a tree, and gives its leaves dotted names.
 
-`walk`, `walk_paths` and `fold` share one set of limits. None of them recurses or follows a cycle.
+`walk`, `walk_paths` and `fold` visit a shared value once for each path to it, so they share one set
+of limits. `distinct` and `bottom_up` visit each value once, and need none. No walk recurses or
+follows a cycle. `containers` says what is inside a value.
 """
 
 from __future__ import annotations
 
 import collections
-import copy
-import dataclasses
 import operator
 import reprlib
-import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tensorkeep._errors import LimitExceededError
-from tensorkeep._frameworks.views import is_module, is_numpy
-from tensorkeep._values.lazy import LazyTensor
-from tensorkeep._values.opaque import Opaque, attributes_in
-from tensorkeep._values.parts import TensorParts
+from tensorkeep._values.containers import SCALARS as SCALARS
+from tensorkeep._values.containers import Children as Children
+from tensorkeep._values.containers import children as children
+from tensorkeep._values.containers import is_record as is_record
+from tensorkeep._values.containers import with_members as with_members
 
-Children = Iterable[tuple[Any, Any]]
 Expand = Callable[[Any, bool], Children | None]
 
-SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# A shared container has a name for each path to it, which can grow exponentially.
+# A small file can share containers so that the number of paths grows exponentially. A walk may
+# therefore repeat only so many values, and spend only so many characters on names. Each budget has
+# a fixed part, and grows with every value that is met for the first time.
 _FREE_REPEATS = 1 << 20
 _REPEATS_PER_VALUE = 16
 _FREE_CHARACTERS = 1 << 28
 _CHARACTERS_PER_VALUE = 64
-# What a step of a path takes in memory, in characters.
+# A key in a path is charged as this many characters, for the memory that it takes.
 _STEP_SIZE = 8
-
-
-def is_record(value: Any) -> bool:
-    """Whether the value is plain data in attributes: a dataclass or a namespace."""
-    cls = type(value)
-    return (
-        dataclasses.is_dataclass(cls)
-        or cls is types.SimpleNamespace
-        or (cls.__module__, cls.__name__) == ("argparse", "Namespace")
-    )
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    declared = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
-    names = [field.name for field in declared if hasattr(record, field.name)]
-    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
-
-
-def _attribute_children(attributes: dict[Any, Any], first_visit: bool) -> Iterator[tuple[Any, Any]]:
-    """A module's are named as its `state_dict()` names them, at every path that leads to it."""
-    is_a_module = all(isinstance(attributes.get(table), dict) for table in _MODULE_TABLES)
-    if is_a_module:
-        transient = attributes.get("_non_persistent_buffers_set")
-        for table in _MODULE_TABLES:
-            for name, value in attributes[table].items():
-                hidden = table == "_buffers" and isinstance(transient, set) and name in transient
-                if value is not None:
-                    yield f"_buffers.{name}" if hidden else name, value
-    if first_visit:
-        skipped = _MODULE_TABLES if is_a_module else ()
-        yield from ((name, value) for name, value in attributes.items() if name not in skipped)
-
-
-def _opaque_children(record: Opaque, first_visit: bool) -> Iterator[tuple[Any, Any]]:
-    state = record.state
-    has_state = bool(state) if isinstance(state, dict | tuple | list) else state is not None
-    if record._is_new and record.args and not (has_state or record.list_items or record.dict_items):
-        # A named tuple, most likely, so it gets the names that it has when it is built.
-        yield from enumerate(record.args)
-        return
-    yield from enumerate(record.list_items)
-    yield from record.dict_items.items()
-    attributes = attributes_in(record.state)
-    if attributes is not None:
-        yield from _attribute_children(attributes, first_visit)
-    if first_visit:
-        rest = {"args": record.args, "kwargs": record.kwargs}
-        yield from ((name, value) for name, value in rest.items() if value)
-        if attributes is None and record.state is not None:
-            yield "state", record.state
-        if isinstance(record._callable, Opaque) and record._callable.args is not None:
-            yield "callable", record._callable
-
-
-def children(node: Any, first_visit: bool = True) -> Children | None:
-    """The keys and values inside a node, or None for a leaf.
-
-    Objects often point back at one another, so their attributes count at the first visit only.
-    """
-    if isinstance(node, LazyTensor):
-        return None
-    if isinstance(node, Mapping):
-        if type(node) is collections.OrderedDict and vars(node).keys() - {"_metadata"}:
-            return [*node.items(), *((k, v) for k, v in vars(node).items() if k != "_metadata")]
-        return node.items()
-    if isinstance(node, list | tuple | collections.deque):
-        return enumerate(node)
-    if isinstance(node, TensorParts):
-        return None if node._view is not None else node.parts.items()
-    if isinstance(node, Opaque):
-        return _opaque_children(node, first_visit)
-    if is_record(node):
-        return _fields(node).items()
-    if is_module(node):
-        return _attribute_children(vars(node), first_visit)
-    if is_numpy(node) and node.dtype == object:
-        return enumerate(node.flat)
-    return None
 
 
 def key_text(key: Any) -> str:
@@ -152,7 +73,8 @@ def _walk(
     whole: Container[Any],
     as_paths: bool,
 ) -> Iterator[tuple[Any, Any]]:
-    # Each container's label, what that cost, its remaining children, its id and whether it is new.
+    # For each open container: its name or path, the size of that, its remaining children, its id,
+    # and whether this is the first visit.
     stack: list[tuple[Any, int, Iterator[tuple[Any, Any]], int, bool]] = []
     stack.append((None, 0, iter([("", tree)]), 0, True))
     trail = _Trail()
@@ -207,7 +129,7 @@ def walk_paths(
 
 
 def distinct(tree: Any, inside: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
-    """The tree and all that it holds, each once. That takes linear time, so it needs no limit."""
+    """The tree and all that it holds, each once. `inside(node)` gives what a node holds."""
     seen, pending = {id(tree): tree}, [tree]
     while pending:
         yield (node := pending.pop())
@@ -215,6 +137,31 @@ def distinct(tree: Any, inside: Callable[[Any], Iterable[Any]]) -> Iterator[Any]
             if id(member) not in seen:
                 seen[id(member)] = member
                 pending.append(member)
+
+
+def bottom_up(
+    tree: Any, inside: Callable[[Any], Iterable[Any]]
+) -> tuple[dict[int, Any], dict[int, list[int]]]:
+    """Each node by id, members before their holders, and the ids of each node's holders.
+
+    Strings and numbers are left out.
+    """
+    nodes: dict[int, Any] = {}
+    holders: dict[int, list[int]] = {id(tree): []}
+    stack = [(tree, iter(inside(tree)))]
+    while stack:
+        holder, remaining = stack[-1]
+        for node in remaining:
+            if type(node) in (str, int, float):
+                continue
+            is_new = id(node) not in holders
+            holders.setdefault(id(node), []).append(id(holder))
+            if is_new:
+                stack.append((node, iter(inside(node))))
+                break
+        else:
+            nodes[id(holder)] = stack.pop()[0]
+    return nodes, holders
 
 
 class Branch(NamedTuple):
@@ -227,7 +174,7 @@ class Branch(NamedTuple):
 def fold(tree: Any, context: Any, visit: Callable[[Any, Any], Any]) -> Any:
     """Computes a result from the leaves up. `visit(node, context)` gives a result or a `Branch`.
 
-    A node that is met inside itself is its own result there.
+    Where a cycle leads back to a node, the node itself is used as the result.
     """
     trail = _Trail()
     stack: list[tuple[Iterator[tuple[Any, Any]], Callable[[list[Any]], Any], list[Any], int, bool]]
@@ -251,48 +198,35 @@ def fold(tree: Any, context: Any, visit: Callable[[Any, Any], Any]) -> Any:
             stack[-1][2].append(combine(results))
 
 
-def with_members(container: Any, members: list[Any]) -> Any:
-    """A copy keeps a dict's class and its attributes, such as a module's `_metadata`."""
-    old = container.values() if isinstance(container, dict) else container
-    if all(new is member for new, member in zip(members, old, strict=True)):
-        return container
-    if not isinstance(container, dict):
-        return type(container)(members)
-    changed = copy.copy(container)
-    for key, member in zip(container, members, strict=True):
-        changed[key] = member
-    return changed
-
-
 class PlainValues:
-    """Tells numbers and strings, and shallow lists and tuples of them, from all else.
+    """`value in PlainValues()` is true for numbers, strings and shallow lists or tuples of them.
 
-    It looks at a shared list once, so a walk can pass over such values at no cost to its limits.
+    Answers are cached, so a walk can skip a shared list without using up its limits.
     """
 
     _LEAVES = SCALARS - {bytes}
-    _DEEPEST = 8
-    _LARGEST = 1 << 26
+    _MAX_DEPTH = 8
+    _MAX_SIZE = 1 << 26
 
     def __init__(self) -> None:
         self._sizes: dict[tuple[int, int], tuple[Any, int]] = {}
 
     def __contains__(self, value: object) -> bool:
-        return self._size(value, 0) <= self._LARGEST
+        return self._size(value, 0) <= self._MAX_SIZE
 
     def _size(self, value: Any, depth: int) -> int:
         """How many values it holds if nothing is shared; past the limit if it is not plain."""
         if type(value) in self._LEAVES:
             return 1
-        if type(value) not in (list, tuple) or depth == self._DEEPEST:
-            return self._LARGEST + 1
+        if type(value) not in (list, tuple) or depth == self._MAX_DEPTH:
+            return self._MAX_SIZE + 1
         if (id(value), depth) not in self._sizes:
             if self._LEAVES.issuperset(map(type, value)):
-                size = min(len(value) + 1, self._LARGEST)
+                size = min(len(value) + 1, self._MAX_SIZE)
             else:
                 size = 1
                 for member in value:
-                    if (size := size + self._size(member, depth + 1)) > self._LARGEST:
+                    if (size := size + self._size(member, depth + 1)) > self._MAX_SIZE:
                         break
             self._sizes[id(value), depth] = value, size
         return self._sizes[id(value), depth][1]

@@ -97,7 +97,7 @@ class Opaque:
             raise AttributeError(f"{cause}; to build it, pass its class in trusted=") from None
 
     def _content(self) -> Any:
-        """Refuses to look empty when the object may have kept its items somewhere else."""
+        """Its list or dict items. Raises if there are none, but `args` or `state` may hold them."""
         if not (self.list_items or self.dict_items) and (self.args or self.state):
             raise TypeError(
                 f"the saved {self.qualname} has no items; read its .args and .state, "

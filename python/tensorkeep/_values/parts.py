@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from tensorkeep import _native
 from tensorkeep._errors import printable
 from tensorkeep._frameworks import assemble
-from tensorkeep._values import wrappers
+from tensorkeep._values import edits, wrappers
+from tensorkeep._values.bases import PartsBase
 from tensorkeep._values.opaque import Opaque, attributes_in
+from tensorkeep._values.trees import to_torch_throughout
 from tensorkeep._values.wrappers import Wrapper
 
 
@@ -81,7 +83,7 @@ COMPOSITES: dict[str, Callable[..., Description]] = {
 }
 
 
-class TensorParts(Opaque):
+class TensorParts(PartsBase):
     """A tensor that is not one dense array of a NumPy dtype. Saving writes it as it came.
 
     `kind` says what it is, and `parts` maps names to the arrays and values that make it up.
@@ -141,7 +143,7 @@ class TensorParts(Opaque):
 
     @property
     def _buildable(self) -> bool:
-        """A subclass that wraps other tensors means nothing without its class and its state."""
+        """Whether `to_torch` can work. A subclass that wraps other tensors needs its class."""
         wrapper = self._wrapper
         return self.kind != "subclass" or (
             wrapper is not None and wrapper.trusted_class is not None
@@ -149,8 +151,6 @@ class TensorParts(Opaque):
 
     def to_torch(self) -> Any:
         """The torch tensor. Lazy parts are loaded."""
-        from tensorkeep._values.trees import to_torch_throughout
-
         if not self._buildable:
             raise TypeError(f"{self.qualname} is needed to build the tensor; pass it in trusted=")
         args, wrapper = self.args or (), self._wrapper
@@ -168,9 +168,7 @@ class TensorParts(Opaque):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        from tensorkeep._values.lazy import LazyTensor
-
-        return LazyTensor.__torch_function__(function, types, args, kwargs)
+        return edits.call_with_loaded(function, args, kwargs or {})
 
     def __repr__(self) -> str:
         return printable(f"<TensorParts {self.kind} {self.dtype.name} shape={self.shape}>")

@@ -12,7 +12,7 @@ from tensorkeep.data._indices import END
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Source
 from tensorkeep.data._sampling import up_to
-from tensorkeep.data._set_up import SetUp
+from tensorkeep.data._set_up import SetUpReplay
 from tensorkeep.data._state import FetcherState, StateMismatchError
 from tensorkeep.data._stateful import is_stateful, try_to_deserialize, try_to_serialize
 
@@ -59,7 +59,7 @@ class Fetcher:
                 _randomness.seed_globals(key)
                 return self._fetch(index)
         except StopIteration as error:
-            # Let through, it would end the caller's loop as if the epoch were over.
+            # An escaping StopIteration would end the caller's loop as if the epoch were over.
             raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
 
     def _batch_name(self, number: int) -> tuple[int, ...]:
@@ -74,14 +74,16 @@ class Fetcher:
         return source.collate_fn(get_many(index) if get_many else [dataset[i] for i in index])
 
     def state(self) -> FetcherState:
-        """Holds the user's states uncopied."""
+        """The position of this fetcher. The user's states in it are not copies."""
         return FetcherState(try_to_serialize(self._source.dataset))
 
 
 class _IterableFetcher(Fetcher):
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
         super().__init__(source, epoch, worker_id, saved)
-        self._moments = _randomness.Moments(epoch.key("dataset", worker_id), {}, saved.moments)
+        self._moments = _randomness.RecordedDraws(
+            epoch.key("dataset", worker_id), {}, saved.moments
+        )
         self._ended = self._exhausted = False
         self.fetched = 0
         # Until it has run, a restored dataset may still report the position it had before.
@@ -89,7 +91,7 @@ class _IterableFetcher(Fetcher):
         _datapipes.seed(source.dataset, epoch.shared_seed)
         with self._moments.at("open"):
             self._iterator: Iterator[Any] = iter(source.dataset)
-        self._set_up: SetUp | None = None
+        self._set_up: SetUpReplay | None = None
         _load(self._iterator, saved.iterator)
         if saved.ended or saved.exhausted:
             if not saved.is_stateless:
@@ -102,14 +104,17 @@ class _IterableFetcher(Fetcher):
             and not (saved.fetched and saved.is_stateless)
         ):
             name = type(source.dataset).__name__
-            self._set_up = SetUp(name, self._moments.recorded, resumes=saved.fetched > 0)
+            self._set_up = SetUpReplay(name, self._moments.recorded, resumes=saved.fetched > 0)
         self._ended, self._exhausted, self.fetched = saved.ended, saved.exhausted, saved.fetched
 
     def _meet_end(self, saved: FetcherState) -> None:
-        """A generator function applies a loaded state only once it runs, so run it to its end."""
+        """Brings a dataset that was saved at its end to that end again.
+
+        A generator function applies a loaded state only once it runs, so this asks for a sample.
+        """
         if next(self._iterator, END) is END:
             return
-        # It had rewound itself before it was saved, and must be put back there.
+        # It gave a sample, so it had rewound itself before the save. Load that state again.
         if not is_stateful(self._iterator):
             self._iterator = iter(())
         _load(self._source.dataset, saved.dataset)
@@ -117,7 +122,7 @@ class _IterableFetcher(Fetcher):
 
     def _replay(self, batches: int) -> None:
         for done in range(batches):
-            # Whatever failed here has been raised once already.
+            # The original run has already raised any error in these batches.
             with suppress(Exception):
                 self.fetch(None, 0)
             if self._exhausted:

@@ -18,7 +18,8 @@ from tensorkeep.data.sampler import BatchSampler, RandomSampler, StatefulDistrib
 
 END: Any = object()
 _SECOND_BLOCK = "second_block"
-# Among the sampler's moments: its `epoch` at each. A reader may add the one to take "next".
+# A key in the sampler's recorded draws: its `epoch` at each recorded point. `end_epoch` adds the
+# point "next", for the epoch that a resume should go on to.
 EPOCHS = "epochs"
 # These draw from no global generator, and make a new state for every call.
 _KNOWN_SAMPLERS = (Endless, RandomSampler, SequentialSampler, StatefulDistributedSampler)
@@ -55,7 +56,9 @@ class Indices:
         self._sampler = plan.index_sampler
         self._known = _is_known(self._sampler)
         recorded = {} if saved is None else saved.sampler_moments
-        self._moments = _randomness.Moments(epoch.key("sampler"), given_generators(plan), recorded)
+        self._moments = _randomness.RecordedDraws(
+            epoch.key("sampler"), given_generators(plan), recorded
+        )
         self._epochs = dict(recorded.get(EPOCHS, {}))
         self.drawn = 0
         self.ended = False
@@ -104,7 +107,8 @@ class Indices:
                 with self._at("first"):
                     index = next(self._iterator, END)
                     if index is END and was_restored:
-                        # Saved before it had run, the sampler gave the previous epoch's end.
+                        # The state was saved before this epoch's first batch, and so stood at the
+                        # end of the last epoch. Start a new iterator.
                         self._iterator = iter(self._sampler)
                         index = next(self._iterator, END)
             if index is END:
@@ -142,7 +146,7 @@ class Indices:
         self._load(saved)
         self.drawn, self.ended, self.ahead = saved.sampler.drawn, saved.sampler.ended, saved.ahead
         # A generator function applies a loaded state only once it runs, so let it meet its end.
-        # If it has more, it had rewound itself, and must be put back there.
+        # If it gives an index, it had rewound itself before the save: load that state again.
         if self.ended and not self._known and next(self._iterator, END) is not END:
             self._load(saved)
         if isinstance(sampler, StatefulDistributedSampler) and self._known:

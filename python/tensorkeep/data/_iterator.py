@@ -100,7 +100,7 @@ class LoaderIterator(Iterator[Any]):
         return batch
 
     def _pinned(self, batch: Any) -> Any:
-        """Comes before the batch counts as delivered, since it can fail or be interrupted."""
+        """Pins the batch. That can fail or be interrupted, so do it before counting the batch."""
         if self._plan.pin_memory:
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch

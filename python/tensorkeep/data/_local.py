@@ -43,7 +43,7 @@ class LocalIterator(LoaderIterator):
         sampler = innermost(plan.index_sampler)
         shares = isinstance(sampler, RandomSampler) and sampler.generator is plan.generator
         if saved.from_torchdata and shares and not sampler.replacement:
-            # The generator is now just past the permutation, which the epoch's seed followed.
+            # torchdata drew the epoch's seed right after the permutation, so draw it here too.
             draw_seed(plan.generator)
 
     def _next_batch(self) -> Any:
@@ -75,7 +75,8 @@ class LocalIterator(LoaderIterator):
                 fetched = before.fetched
                 fetcher = FetcherState(fetched=fetched, moments=_as_of(fetcher.moments, fetched))
             if before.sampler is None or not fetcher.is_stateless:
-                # Not a warning, which a filter could turn into the loss of the checkpoint.
+                # Logged, since a filter could turn a warning into an error that loses the
+                # checkpoint.
                 logger.warning(
                     "The last fetch failed or was interrupted, and without workers a Stateful "
                     "dataset or sampler cannot be taken back to before it. A resume from this "
@@ -96,5 +97,8 @@ class LocalIterator(LoaderIterator):
 
 
 def _as_of(moments: Mapping[str, States], batches: int) -> dict[str, States]:
-    """Outside a resume, going through "first" again would set the caller's generators."""
+    """The recorded draws, less those of the first batch if that has not been fetched yet.
+
+    Replaying them would otherwise overwrite the states of the caller's generators.
+    """
     return {name: states for name, states in moments.items() if batches or name != "first"}

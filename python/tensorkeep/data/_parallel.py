@@ -27,7 +27,7 @@ from tensorkeep.metrics._library import report
 
 
 class _Snapshot(NamedTuple):
-    """Replaced as a whole, so that Ctrl-C cannot leave half of one."""
+    """The position that `state_dict` reports. It is replaced whole, so Ctrl-C cannot split it."""
 
     epoch: Epoch
     indices: Indices
@@ -87,7 +87,7 @@ class ParallelIterator(LoaderIterator):
         self._num_yielded = saved.step if saved else 0
         self._errors = 0
         self._last_worker = self._turn = saved.last_worker if saved else len(workers) - 1
-        # The sampler's states after the index batches that are still out, oldest first.
+        # The sampler's state after each index batch that is with a worker, oldest first.
         self._out: deque[tuple[int, SamplerState | None]] = deque()
         self._sampler: SamplerState | None = self._indices.state()
         self._ahead = set(self._indices.ahead)
@@ -139,14 +139,14 @@ class ParallelIterator(LoaderIterator):
 
     def _dispatch(self, worker: Worker) -> None:
         if self._plan.source.iterable:
-            # Workers that turn out to be exhausted bring the batch's step forward.
+            # The step is not known yet: the batch comes sooner if other workers run out.
             latest = self._num_yielded + len(self._workers) * self._plan.prefetch_factor + 1
             worker.send((None, 0), capture=self._may_be_snapshot(self._num_yielded + 1, latest))
         elif self._sampler_error is None:
             try:
                 self._dispatch_index(worker)
             except Exception as error:
-                # It belongs after the batches that are under way.
+                # Raise it later, after the batches that the workers already have.
                 self._sampler_error = error
 
     def _dispatch_index(self, worker: Worker) -> None:
@@ -159,7 +159,7 @@ class ParallelIterator(LoaderIterator):
             self._out.append((number, state))
 
     def _may_be_snapshot(self, earliest: int, latest: int) -> bool:
-        """Whether a batch delivered between these steps can be a worker's last before one."""
+        """Whether a batch due between these steps may be its worker's last before a snapshot."""
         interval = self._plan.snapshot_interval
         last = latest + len(self._workers) - 1
         return interval > 0 and last // interval > (earliest - 1) // interval
@@ -182,7 +182,7 @@ class ParallelIterator(LoaderIterator):
         try:
             reply.parts[:] = [self._pinned(load_batch(reply.parts))]
         except StopIteration as error:
-            # Let through, it would end the caller's loop as if the epoch were over.
+            # An escaping StopIteration would end the caller's loop as if the epoch were over.
             wrapped = RuntimeError("unpickling or pinning a batch raised StopIteration")
             wrapped.__cause__ = error
             return reply._replace(outcome=ERROR, parts=[wrapped])
@@ -235,7 +235,8 @@ class ParallelIterator(LoaderIterator):
             return
         self._last_worker = worker.id
         assert self._snapshot is not None
-        # Not yet to the next snapshot: an interrupt can still keep this batch from the caller.
+        # Keep the worker's state for the current snapshot, since an interrupt can still stop this
+        # batch from reaching the caller.
         worker.advance_state(self._snapshot.versions[worker.id])
         interval = self._plan.snapshot_interval
         if not (interval and self._num_yielded % interval == 0 and self._take_snapshot()):

@@ -25,7 +25,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds no reference to the loader, so that dropping both ends the workers at once."""
+    """A loader's settings for its iterators.
+
+    It holds no reference to the loader, so that no cycle keeps the workers alive.
+    """
 
     source: Source
     index_sampler: Any
@@ -38,7 +41,7 @@ class Plan:
     in_order: bool
     snapshot_interval: int
     max_worker_restarts: int
-    # What a state must agree with, by the words that a refusal uses.
+    # The settings that a loaded state must match, by their names in the error message.
     fit: dict[str, Any]
 
 

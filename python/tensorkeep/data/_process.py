@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tensorkeep import _forks
 from tensorkeep._native import Inbox, Mirror
 from tensorkeep.data import _worker
 from tensorkeep.data._plan import Plan
@@ -33,7 +34,7 @@ _LIVENESS_SECONDS = 0.25
 
 class Task(NamedTuple):
     serial: int
-    # Of the index batch within the epoch, from 1; 0 where there is no index.
+    # The index batch's number in the epoch, from 1, or 0 if the task has no index.
     number: int
     message: bytes
 
@@ -53,7 +54,7 @@ class Worker:
         # The serial of the latest reply if a state came with it, and otherwise None.
         self.state_version: int | None = None
         self._plan = plan
-        self._owner = os.getpid()
+        self._generation = _forks.generation()
         self._serial = 0
         self._mirror = Mirror()
         self._deltas: deque[tuple[int, bytes]] = deque()
@@ -65,7 +66,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self.inbox = Inbox(ours, pin=self._plan.pin_memory)
-            arguments = theirs, self._plan.source, self.id, self._owner
+            arguments = theirs, self._plan.source, self.id, os.getpid()
             self.process = self._plan.context.Process(
                 target=_worker.run, args=arguments, daemon=True
             )
@@ -96,7 +97,7 @@ class Worker:
         return Reply(task, outcome, failure, parts)
 
     def advance_state(self, version: int) -> None:
-        """Gives up the states from before `version`."""
+        """Applies the waiting deltas up to `version`. Earlier states can no longer be read."""
         while self._deltas and self._deltas[0][0] <= version:
             self._mirror.apply(*self._deltas[0])
             self._deltas.popleft()
@@ -136,7 +137,7 @@ class Worker:
 
 def stop(workers: Sequence[Worker]) -> None:
     # A forked child has copies of the handles, but the workers are not its own.
-    running = [w for w in workers if w._owner == os.getpid() and not w._reaped]
+    running = [w for w in workers if w._generation == _forks.generation() and not w._reaped]
     for worker in running:
         worker.inbox.close()
     deadline = time.monotonic() + GRACE_SECONDS

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from tensorkeep.data._plan import Epoch
 from tensorkeep.data._state import FetcherState
 
-# Modes: reply; reply with the state after the task; only catch up, after a restart.
+# A task's mode. PLAIN: reply with the batch. CAPTURE: add the state after it. SILENT: only repeat
+# the work, so that a restarted worker catches up.
 PLAIN, CAPTURE, SILENT = b"p", b"c", b"s"
 
 # Outcomes. After an ERROR the epoch can go on, and after FATAL it cannot.

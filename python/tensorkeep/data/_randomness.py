@@ -9,13 +9,14 @@ import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy import random as numpy_random
 
+from tensorkeep import _generators
 from tensorkeep.data._generator import as_bytes, as_state
 from tensorkeep.data._torch import HAS_TORCH, torch
 
@@ -23,36 +24,44 @@ from tensorkeep.data._torch import HAS_TORCH, torch
 States = dict[str, Any]
 Key = tuple[int | str, ...]
 
-# MT19937 makes its words in blocks.
+# The Mersenne Twister (MT19937) makes this many 32-bit words at a time.
 _BLOCK = 624
-_MOST_BLOCKS = 32
+_MAX_BLOCKS = 32
+
+
+def _encode_array(array: Any) -> dict[str, Any]:
+    return {"dtype": array.dtype.str, "array": array.tobytes()}
+
+
+_GLOBALS = {
+    name: _generators.of_global(name, _encode_array)
+    for name in _generators.GLOBAL_MODULES
+    if name != "torch" or HAS_TORCH
+}
 
 
 def capture_globals(names: Iterable[str] | None = None) -> States:
-    return {name: _GETTERS[name]() for name in (_GETTERS if names is None else names)}
+    return {name: _GLOBALS[name].state_dict() for name in (_GLOBALS if names is None else names)}
 
 
 def restore_globals(states: States) -> None:
-    if "python" in states:
-        random.setstate(states["python"])
-    if "numpy" in states:
-        numpy_random.set_state(_with_arrays(states["numpy"]))
-    if "torch" in states and HAS_TORCH:
-        torch.default_generator.set_state(as_state(states["torch"]))
+    for name, generator in _GLOBALS.items():
+        if name in states:
+            generator.load_state_dict(_with_arrays(states[name]))
 
 
 def words_drawn(name: str, before: Any, after: Any) -> int:
-    """How far apart two states of a global generator are, up to a limit."""
+    """How many 32-bit words a global generator made between two states, up to a limit."""
     start, end = _twister(name, before), _twister(name, after)
     if start is None or end is None:
-        return 0 if before == after else _MOST_BLOCKS * _BLOCK
+        return 0 if before == after else _MAX_BLOCKS * _BLOCK
     twister = numpy_random.MT19937(0)
     twister.state = {"bit_generator": "MT19937", "state": {"key": start[0], "pos": _BLOCK}}
-    for blocks in range(_MOST_BLOCKS):
+    for blocks in range(_MAX_BLOCKS):
         if np.array_equal(twister.state["state"]["key"], end[0]):
             return blocks * _BLOCK + end[1] - start[1]
         twister.random_raw(_BLOCK)
-    return _MOST_BLOCKS * _BLOCK
+    return _MAX_BLOCKS * _BLOCK
 
 
 def _twister(name: str, state: Any) -> tuple[np.ndarray[Any, Any], int] | None:
@@ -139,10 +148,10 @@ class GlobalsWatch:
         numpy_is_same = words and words == self._numpy_seen and not last["numpy"]["has_gauss"]
         states = {
             "python": last["python"] if python == self._python_seen else random.getstate(),
-            "numpy": last["numpy"] if numpy_is_same else _numpy_state(),
+            "numpy": last["numpy"] if numpy_is_same else _GLOBALS["numpy"].state_dict(),
         }
         if HAS_TORCH:
-            states["torch"] = _torch_state()
+            states["torch"] = _GLOBALS["torch"].state_dict()
         if states != last:
             self._states, self._pickled = states, pickle.dumps(states)
         self._python_seen, self._numpy_seen = python, words
@@ -160,12 +169,12 @@ def _memory(address: int, length: int) -> Any:
     return (ctypes.c_char * length).from_address(address)
 
 
-class Moments:
-    """The generators' states at points of an epoch that a resume has to go through again.
+class RecordedDraws:
+    """Makes the random draws at named points of an epoch repeatable, for a resume to replay.
 
     A sampler or dataset without state often shuffles when it is first iterated. Repeating that
-    from the same states gives the same order. With a `key`, the global generators are seeded from
-    it instead, and put back.
+    from the same states gives the same order. With a `key`, the global generators are not recorded:
+    they are seeded from the key for each point, and restored after it.
     """
 
     def __init__(
@@ -197,27 +206,6 @@ class Moments:
                 after = {} if unused_too else self._capture()
                 if used := {k: state for k, state in before.items() if state != after.get(k)}:
                     self.recorded[name] = used
-
-
-def _numpy_state() -> Any:
-    return _without_arrays(numpy_random.get_state(legacy=False))
-
-
-def _torch_state() -> bytes:
-    return torch.default_generator.get_state().numpy().tobytes()
-
-
-_GETTERS: dict[str, Callable[[], Any]] = {"python": random.getstate, "numpy": _numpy_state}
-if HAS_TORCH:
-    _GETTERS["torch"] = _torch_state
-
-
-def _without_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return {"dtype": value.dtype.str, "array": value.tobytes()}
-    return value
 
 
 def _with_arrays(value: Any) -> Any:

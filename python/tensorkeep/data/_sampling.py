@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from tensorkeep._native import Permutation, Twister
 from tensorkeep.data._generator import as_bytes, as_state, draw
 from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._torch import Sampler
 
-if TYPE_CHECKING:
-    from tensorkeep.data.sampler import StatefulDistributedSampler
-
 _DRAWS_WITH_REPLACEMENT = 32
 
 
 def up_to(iterator: Iterator[Any], count: int) -> Iterator[Any]:
-    """`islice`, without its call of `__iter__`, in which some iterators rewind."""
+    """The next `count` items. Unlike `islice` it never calls `__iter__`, which may rewind."""
     return map(next, repeat(iterator, count))
 
 
@@ -118,8 +115,25 @@ class RandomIterator(BulkIterator):
             self._draw_up_to(-(-yielded // self._block_length))
 
 
+class _ShardedSampler(Protocol):
+    """What a `ShardIterator` reads and updates in its `StatefulDistributedSampler`."""
+
+    dataset: Any
+    num_replicas: int
+    rank: int
+    total_size: int
+    shuffle: bool
+    seed: int
+    epoch: int
+    yielded: int
+    next_yielded: int | None
+    _running_epoch: int | None
+
+
 class ShardIterator(BulkIterator):
-    def __init__(self, sampler: StatefulDistributedSampler) -> None:
+    """One rank's indices for an epoch. It keeps its position in the sampler, which saves it."""
+
+    def __init__(self, sampler: _ShardedSampler) -> None:
         self._sampler = sampler
         self._length = len(sampler.dataset)
         self._at = sampler.yielded = sampler.next_yielded or 0
@@ -128,7 +142,8 @@ class ShardIterator(BulkIterator):
         sampler._running_epoch = None
 
     def _start(self) -> None:
-        # Not sooner: a loader discards iterators unread, and `set_epoch` may follow `iter`.
+        # This waits for the first index, because a loader may discard an iterator unread, and
+        # `set_epoch` may be called after `iter`.
         sampler = self._sampler
         if sampler.shuffle:
             twister = Twister.from_seed(int(sampler.seed + sampler.epoch) % 2**64)

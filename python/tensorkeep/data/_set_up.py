@@ -20,15 +20,17 @@ _MOMENT = "set-up"
 _WATCHED_SAMPLES = 16
 
 
-class SetUp:
+class SetUpReplay:
+    """Takes a dataset's samples, and records or replays the draws made before the first one."""
+
     def __init__(self, dataset_name: str, moments: dict[str, States], *, resumes: bool) -> None:
-        """Keeps in `moments` the states from which the set-up, and nothing after it, has drawn."""
+        """`moments` gets the starting state of each generator that only the set-up draws from."""
         self._dataset_name = dataset_name
         self._moments = moments
         self._resumes = resumes
         self._states = dict(moments.get(_MOMENT, {}))
         self._taken = 0
-        # After a resume: by generator that was not set back, what each sample drew from it.
+        # After a resume: for each generator that was not replayed, how much each sample drew.
         self._draws: dict[str, list[int]] = {}
 
     def take(self, samples: Iterator[Any], count: int) -> list[Any]:

@@ -27,7 +27,7 @@ if HAS_TORCH:
 
 
 class Unwrapped:
-    """A tensor's contiguous memory. Making the tensor in the worker too would only cost time."""
+    """Stands for a tensor in a worker's batch. The parent makes the real one from its memory."""
 
     __slots__ = ("array",)
 
@@ -124,7 +124,7 @@ def _tensors(samples: Any) -> np.ndarray[Any, Any] | None:
 
 
 def _collate_for_sending(batch: Any) -> Any:
-    """`default_collate` with a short way for the usual samples, whose result nobody else sees."""
+    """`default_collate` with a fast path, for batches that go straight to the parent."""
     table = stock.default_collate_fn_map
     first = batch[0]
     kind = type(first)

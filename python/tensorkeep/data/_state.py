@@ -27,7 +27,7 @@ class SamplerState(NamedTuple):
 
 
 class FetcherState(NamedTuple):
-    # The user's states come first, so the rest cannot shift them within the pickle.
+    # The user's states come first in the pickle, where they do not move and make small deltas.
     dataset: Any = None
     iterator: Any = None
     # The dataset's iterator has stopped, perhaps in the middle of a batch.
@@ -54,7 +54,7 @@ class Position:
     step: int
     finished: bool
     last_worker: int = 0
-    # What was delivered or raised after that, and is to be fetched again and dropped.
+    # Batches delivered and errors raised since then. A resume fetches them again and drops them.
     steps_since: int = 0
     errors_since: int = 0
     # Index batches past `sampler` that were delivered out of order, numbered from 1.
@@ -252,3 +252,20 @@ def _for_other_workers(position: Position, num_workers: int) -> Position:
         errors_since=0,
         ahead=frozenset(ahead),
     )
+
+
+def end_epoch(state: dict[str, Any]) -> None:
+    """Edits a stored state so that it resumes at the start of the next epoch.
+
+    The sampler's epoch moves on too, for callers that use `set_epoch` only after the workers have
+    been given their indices. Anything that is not a loader's state is left alone.
+    """
+    if "_iterator_finished" not in state:
+        return
+    state["_iterator_finished"] = True
+    main = state.get("_snapshot", {}).get("_main_snapshot", state)
+    sampler = (main.get("_sampler_iter_state") or {}).get("sampler_state")
+    if isinstance(sampler, dict) and sampler.keys() == {"yielded", "epoch"}:
+        sampler["epoch"] += 1
+    elif epochs := state.get(KEY, {}).get("sampler_moments", {}).get("epochs"):
+        epochs["next"] = max(epochs.values()) + 1

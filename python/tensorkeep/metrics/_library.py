@@ -18,7 +18,7 @@ def is_wanted() -> bool:
 
 
 def report(name: str, value: float) -> None:
-    """Never raises for a handler, whose first failure is logged."""
+    """Reports a value. A handler's error is not raised, but logged the first time."""
     if not is_wanted():
         return
     try:

@@ -24,7 +24,7 @@ class _Run:
     def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
         elapsed = time.monotonic() - self._start
         try:
-            # An interrupt, a cancellation or an early close is neither.
+            # An interrupt, a cancellation or an early close is neither success nor failure.
             if kind is None:
                 self._emit("success", 1)
             elif issubclass(kind, Exception):

@@ -3,11 +3,8 @@
 use pyo3::prelude::*;
 use tensorkeep_cuda::{Device, Error, Stream};
 
+use crate::python_names::cuda::{CURRENT_DEVICE, CURRENT_STREAM};
 use crate::storage::error;
-
-use crate::once::Imported;
-
-const GLUE: &str = "tensorkeep._storage.cuda";
 
 /// Turns the result of a CUDA call into Python's.
 pub trait OrRaise<T> {
@@ -28,9 +25,8 @@ impl<T> OrRaise<T> for Result<T, Error> {
 
 /// The device with this index, or else the caller's current one.
 pub fn device(py: Python<'_>, index: Option<usize>) -> PyResult<Device> {
-    static CURRENT: Imported = Imported::new(GLUE, "current_device");
     let index = match index {
-        None => CURRENT.get(py)?.call0()?.extract()?,
+        None => CURRENT_DEVICE.call(py, ())?.extract()?,
         index => index,
     };
     // The first call starts the driver, which takes a while.
@@ -40,8 +36,7 @@ pub fn device(py: Python<'_>, index: Option<usize>) -> PyResult<Device> {
 
 /// The stream on which the caller queues work for `device`.
 pub fn stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
-    static CURRENT: Imported = Imported::new(GLUE, "current_stream");
-    let handle = CURRENT.get(py)?.call1((device.ordinal(),))?;
+    let handle = CURRENT_STREAM.call(py, (device.ordinal(),))?;
     // SAFETY: it is the default stream or one of torch's, which are never destroyed.
     Ok(unsafe { Stream::from_handle(device, handle.extract()?) })
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::DType;
 
-use crate::once::Imported;
+use crate::python_names::dtypes::{FOREIGN_NAME, NUMPY_DTYPE};
 
 /// torch's other names for dtypes.
 const ALIASES: [(&str, DType); 9] = [
@@ -66,10 +66,7 @@ impl PyDType {
 
     #[getter]
     fn __numpy_dtype__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        let twin = slf
-            .py()
-            .import("tensorkeep._dtypes")?
-            .call_method1("numpy_dtype", (slf,))?;
+        let twin = NUMPY_DTYPE.call(slf.py(), (slf,))?;
         if twin.is_none() {
             return Err(PyAttributeError::new_err(format!(
                 "NumPy has no {}",
@@ -106,7 +103,6 @@ pub fn to_python(py: Python<'_>, dtype: DType) -> Py<PyDType> {
 
 /// The dtype meant by one of ours, torch's or NumPy's, or by a name.
 pub fn from_python(obj: &Bound<'_, PyAny>) -> PyResult<DType> {
-    static FOREIGN_NAME: Imported = Imported::new("tensorkeep._dtypes", "foreign_name");
     if let Ok(dtype) = obj.cast::<PyDType>() {
         return Ok(dtype.get().0);
     }

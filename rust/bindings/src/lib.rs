@@ -13,6 +13,7 @@ mod interrupt;
 mod loader;
 mod memory;
 mod once;
+mod python_names;
 mod storage;
 mod threads;
 mod transform;
@@ -33,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     forks::register(module)?;
     loader::register(module)?;
     memory::register(module)?;
+    python_names::register(module)?;
     storage::register(module)?;
     threads::register(module)?;
     transform::register(module)?;

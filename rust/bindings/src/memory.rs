@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
+use crate::python_names::cuda_sharing;
 pub use borrow::{Borrowed, TorchAnchor, borrow, borrow_bytes};
 pub use hold::{Hold, follow_moves};
 
@@ -103,8 +104,8 @@ impl Memory {
 #[pyfunction]
 fn empty_cache(py: Python<'_>) -> PyResult<()> {
     let modules = py.import("sys")?.getattr("modules")?;
-    if let Ok(lender) = modules.get_item("tensorkeep._storage.cuda_sharing") {
-        lender.call_method0("collect")?;
+    if modules.contains(cuda_sharing::MODULE)? {
+        cuda_sharing::COLLECT.call(py, ())?;
     }
     tensorkeep_buffer::shared::release_pool();
     py.detach(tensorkeep_buffer::release_cached);

@@ -3,7 +3,9 @@
 //! PyO3's `PyOnceLock` and `intern!` wait for the GIL with a lock held, so a fork by another thread
 //! can leave that lock held in the child. These have no lock.
 
+use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use tensorkeep_buffer::fork::OnceBox;
 
 /// An attribute of a module, imported on first use.
@@ -33,6 +35,41 @@ impl Imported {
             PyResult::Ok(Box::new(value.unbind()))
         };
         Ok(self.value.get_or_try_init(import)?.bind(py))
+    }
+
+    pub fn call<'py>(
+        &self,
+        py: Python<'py>,
+        args: impl PyCallArgs<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.get(py)?.call1(args)
+    }
+}
+
+/// The name of a method or an attribute of a Python class, interned on first use.
+pub struct Member {
+    name: &'static str,
+    interned: OnceBox<Py<PyString>>,
+}
+
+impl Member {
+    pub const fn new(name: &'static str) -> Self {
+        let interned = OnceBox::new();
+        Self { name, interned }
+    }
+
+    pub fn name<'py>(&self, py: Python<'py>) -> &Bound<'py, PyString> {
+        let intern = || Box::new(PyString::intern(py, self.name).unbind());
+        self.interned.get_or_init(intern).bind(py)
+    }
+
+    /// Calls the method of `object` that has this name.
+    pub fn call<'py>(
+        &self,
+        object: &Bound<'py, PyAny>,
+        args: impl PyCallArgs<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        object.call_method1(self.name(object.py()), args)
     }
 }
 

@@ -21,7 +21,6 @@ mod untyped;
 
 use std::sync::Arc;
 
-use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use tensorkeep_kernels::DType;
 
@@ -40,18 +39,6 @@ pub use cuda_exchange::settled_device_memory;
 pub struct Storage {
     block: Arc<Block>,
     dtype: DType,
-}
-
-/// Calls a function of the package's Python half.
-fn call_python<'py>(
-    py: Python<'py>,
-    module: &str,
-    function: &str,
-    args: impl PyCallArgs<'py>,
-) -> PyResult<Bound<'py, PyAny>> {
-    py.import(format!("tensorkeep._storage.{module}"))?
-        .getattr(function)?
-        .call1(args)
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

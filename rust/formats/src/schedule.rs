@@ -1,8 +1,7 @@
 //! How bulk work is spread over the thread pool, and watched.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
 
 use tensorkeep_kernels::{Interrupted, interrupt, pool};
 
@@ -96,78 +95,4 @@ pub fn run_lanes<W: FnMut(usize) -> Result<()>>(
 }
 
 /// State that the tasks of [`run_lanes`] each use once, in the order of their numbers.
-pub struct InOrder<S> {
-    shared: Mutex<Turns<S>>,
-    changed: Condvar,
-}
-
-struct Turns<S> {
-    /// `None` once a task has given up its turn.
-    next: Option<usize>,
-    state: S,
-}
-
-/// One task's place in line. Dropping it unused releases those behind it with an error.
-pub struct Ticket<'a, S> {
-    line: &'a InOrder<S>,
-    number: usize,
-    used: bool,
-}
-
-impl<S> InOrder<S> {
-    pub fn new(state: S) -> Self {
-        Self {
-            shared: Mutex::new(Turns {
-                next: Some(0),
-                state,
-            }),
-            changed: Condvar::new(),
-        }
-    }
-
-    /// Take it before any work that can fail.
-    pub fn ticket(&self, number: usize) -> Ticket<'_, S> {
-        Ticket {
-            line: self,
-            number,
-            used: false,
-        }
-    }
-}
-
-impl<S> Ticket<'_, S> {
-    pub fn take_turn<T>(mut self, work: impl FnOnce(&mut S) -> Result<T>) -> Result<T> {
-        let InOrder { shared, changed } = self.line;
-        let waiting = |turns: &mut Turns<S>| turns.next.is_some_and(|next| next != self.number);
-        let mut turns = loop {
-            let turns = shared.lock().unwrap_or_else(PoisonError::into_inner);
-            let (turns, wait) = changed
-                .wait_timeout_while(turns, Duration::from_millis(20), waiting)
-                .unwrap_or_else(PoisonError::into_inner);
-            if !wait.timed_out() {
-                break turns;
-            }
-            // An earlier task may be slow, and only the caller's thread hears of Ctrl-C.
-            drop(turns);
-            interrupt::check()?;
-        };
-        turns.next.take().ok_or(Interrupted)?;
-        let value = work(&mut turns.state)?;
-        turns.next = Some(self.number + 1);
-        self.used = true;
-        Ok(value)
-    }
-}
-
-impl<S> Drop for Ticket<'_, S> {
-    fn drop(&mut self) {
-        if !self.used {
-            self.line
-                .shared
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .next = None;
-        }
-        self.line.changed.notify_all();
-    }
-}
+pub type InOrder<S> = tensorkeep_transform::InOrder<S, Error>;

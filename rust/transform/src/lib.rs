@@ -21,6 +21,7 @@
 pub mod descriptor;
 mod error;
 mod frame;
+mod in_order;
 mod key;
 mod pipeline;
 mod scratch;
@@ -30,6 +31,7 @@ pub mod zstd_stream;
 
 pub use error::{Error, Result};
 pub use frame::{Decoder, Encoder, FRAME_HEADER_SIZE, Frame, Position, STREAM_PREFIX_SIZE};
+pub use in_order::{InOrder, Ticket};
 pub use key::{Key, random_bytes};
 pub use pipeline::Pipeline;
 pub use scratch::with_scratch;

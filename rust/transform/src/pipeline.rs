@@ -9,9 +9,9 @@ use crate::error::corrupt;
 use crate::frame::{CHUNK_SIZES, FRAME_HEADER_SIZE};
 use crate::{Chunk, Decoder, Encoder, Error, Key, Position, Result, Stage, with_scratch};
 
-const MOST_STAGES: usize = 16;
+const MAX_STAGES: usize = 16;
 /// What the stages together may make of one chunk.
-const MOST_ENCODED: usize = 256 << 20;
+const MAX_ENCODED: usize = 256 << 20;
 
 #[derive(Clone)]
 pub struct Pipeline {
@@ -24,9 +24,9 @@ impl Pipeline {
 
     /// `stages` come in the order in which they encode.
     pub fn new(stages: Vec<Box<dyn Stage>>) -> Result<Self> {
-        if stages.len() > MOST_STAGES {
+        if stages.len() > MAX_STAGES {
             return Err(Error::Invalid(format!(
-                "a pipeline has at most {MOST_STAGES} stages, not {}",
+                "a pipeline has at most {MAX_STAGES} stages, not {}",
                 stages.len()
             )));
         }
@@ -127,7 +127,7 @@ impl Pipeline {
 
 fn bound(stages: &[Box<dyn Stage>], len: usize) -> usize {
     stages.iter().fold(len, |len, stage| {
-        stage.max_encoded_len(len).min(MOST_ENCODED)
+        stage.max_encoded_len(len).min(MAX_ENCODED)
     })
 }
 
@@ -148,7 +148,7 @@ fn encode_through(
         return Ok(copy(src, dst));
     };
     match stage.max_encoded_len(src.len()) {
-        room if room > MOST_ENCODED => Err(Error::Invalid(
+        room if room > MAX_ENCODED => Err(Error::Invalid(
             "the stages expand a chunk too far; choose a smaller chunk size".into(),
         )),
         _ if later.is_empty() => stage.encode(src, dst, chunk),

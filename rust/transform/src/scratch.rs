@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 /// Larger blocks are freed after use.
-const MOST_KEPT: usize = 4 << 20;
+const MAX_KEPT: usize = 4 << 20;
 const CACHE_LINE: usize = 64;
 
 thread_local! {
@@ -18,7 +18,7 @@ pub fn with_scratch<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     }
     let start = block.as_ptr().addr().wrapping_neg() % CACHE_LINE;
     let result = work(&mut block[start..start + len]);
-    if block.len() <= MOST_KEPT {
+    if block.len() <= MAX_KEPT {
         SPARE.with_borrow_mut(|spare| spare.push(block));
     }
     result

@@ -12,7 +12,7 @@ use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective as Directive;
 use zstd::zstd_safe::{CCtx, CParameter, DCtx, InBuffer, OutBuffer, get_error_name};
 
 use crate::error::corrupt;
-use crate::stages::MOST_QUICK_LEVEL;
+use crate::stages::MAX_QUICK_LEVEL;
 use crate::{Error, Result, WAIT_BETWEEN_CHECKS};
 
 /// The input of one of zstd's jobs, and the work between two looks at the interrupt check.
@@ -90,7 +90,7 @@ impl Compressor {
         interrupt::check()?;
         let over = || Error::Invalid("the zstd stream has ended or failed".into());
         let context = self.context.take().ok_or_else(over)?;
-        let (context, output) = if self.level <= MOST_QUICK_LEVEL {
+        let (context, output) = if self.level <= MAX_QUICK_LEVEL {
             feed(context, part, directive, output)?
         } else {
             let part = part.to_vec();
@@ -105,7 +105,7 @@ impl Drop for Compressor {
     fn drop(&mut self) {
         if self.generation == fork::generation()
             && let Some(context) = self.context.take()
-            && self.level > MOST_QUICK_LEVEL
+            && self.level > MAX_QUICK_LEVEL
         {
             // Freeing it waits for the running jobs.
             _ = thread::Builder::new().spawn(move || drop(context));

@@ -13,7 +13,7 @@
 //! [`Permutation`] draw what torch's CPU generator draws.
 
 mod arena;
-mod delta;
+mod byte_diff;
 mod inbox;
 mod mirror;
 mod outbox;

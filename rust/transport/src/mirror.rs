@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::delta;
+use crate::byte_diff;
 use crate::wire::{self, Reader, malformed};
 
 /// A list of byte strings. Each is compared with its own previous version.
@@ -23,7 +23,7 @@ impl Mirror {
                 && old != Some(new)
             {
                 wire::put(&mut out, &[index]);
-                delta::encode(old.unwrap_or_default(), new, &mut out);
+                byte_diff::encode(old.unwrap_or_default(), new, &mut out);
             }
         }
         self.apply(&out)?;
@@ -40,7 +40,7 @@ impl Mirror {
         self.pieces.resize(count, Vec::new());
         while !reader.0.is_empty() {
             let piece = self.pieces.get_mut(reader.word()?).ok_or_else(malformed)?;
-            delta::apply(piece, &mut reader)?;
+            byte_diff::apply(piece, &mut reader)?;
         }
         Ok(())
     }

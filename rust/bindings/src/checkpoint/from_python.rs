@@ -13,7 +13,7 @@ use tensorkeep_pickle::{Construction, Graph, Id, Items, MAX_DEPTH, Node, Object,
 
 use super::error::UnsavableValueError;
 use super::view::TensorView;
-use crate::once::intern;
+use crate::python_names as python;
 
 type Value<'py> = Bound<'py, PyAny>;
 
@@ -48,7 +48,7 @@ pub fn collect(tree: &Value<'_>, reducer: &Value<'_>) -> PyResult<(Contents, Id)
             Ok((collector.contents, root))
         }
         Err(error) if error.is_instance_of::<PyException>(tree.py()) => Err(PyErr::from_value(
-            reducer.call_method1("explain", (error, collector.path))?,
+            python::reducer::EXPLAIN.call(reducer, (error, collector.path))?,
         )),
         Err(error) => Err(error),
     }
@@ -154,7 +154,9 @@ impl<'py> Collector<'_, 'py> {
             || value.is_exact_instance_of::<PyFrozenSet>()
         {
             let items = self.items(
-                self.reducer.call_method1("in_order", (value,))?.extract()?,
+                python::reducer::IN_ORDER
+                    .call(self.reducer, (value,))?
+                    .extract()?,
                 true,
             )?;
             if value.is_exact_instance_of::<PySet>() {
@@ -170,9 +172,7 @@ impl<'py> Collector<'_, 'py> {
 
     #[inline(never)]
     fn reduced(&mut self, value: &Value<'py>, in_object: bool) -> PyResult<Id> {
-        let reduced = self
-            .reducer
-            .call_method1(intern!(value.py(), "reduce"), (value, in_object))?;
+        let reduced = python::reducer::REDUCE.call(self.reducer, (value, in_object))?;
         if let Ok(view) = reduced.cast::<TensorView>() {
             let leaf = self.contents.leaf(view.get().0.clone());
             return Ok(self.remember(value, leaf));

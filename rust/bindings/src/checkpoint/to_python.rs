@@ -8,8 +8,9 @@ use pyo3::types::{
 };
 use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object, check_stack};
 
-use super::error::{CorruptCheckpointError, LimitExceededError, to_python};
-use crate::once::intern;
+use super::error::to_python;
+use crate::python_names as python;
+use crate::python_names::{CorruptCheckpointError, LimitExceededError};
 
 type Value<'py> = Bound<'py, PyAny>;
 
@@ -116,9 +117,9 @@ impl<'py> Converter<'_, 'py> {
             }
             Node::Bytes(bytes) => PyBytes::new(py, bytes).into_any(),
             Node::ByteArray(bytes) => PyByteArray::new(py, bytes).into_any(),
-            Node::Global(global) => self
-                .builder
-                .call_method1(intern!(py, "symbol"), (&global.module, &global.name))?,
+            Node::Global(global) => {
+                python::builder::SYMBOL.call(self.builder, (&global.module, &global.name))?
+            }
             node => {
                 let leaf = if let Node::External(row) = node {
                     self.leaves[*row].clone()
@@ -140,9 +141,8 @@ impl<'py> Converter<'_, 'py> {
             return Ok(value.clone());
         }
         let is_new = object.construction == Construction::New;
-        let created = self
-            .builder
-            .call_method1(intern!(self.py, "create"), (callable, args, kwargs, is_new))?;
+        let created =
+            python::builder::CREATE.call(self.builder, (callable, args, kwargs, is_new))?;
         let is_empty = object.items.is_empty() && object.entries.is_empty();
         let filled = if is_empty && object.state.is_none() {
             created
@@ -153,8 +153,7 @@ impl<'py> Converter<'_, 'py> {
         self.remember(id, &filled);
         for &effect in &object.effects {
             let outcome = self.value(effect)?;
-            self.builder
-                .call_method1("note_effect", (&filled, outcome))?;
+            python::builder::NOTE_EFFECT.call(self.builder, (&filled, outcome))?;
         }
         Ok(filled)
     }
@@ -170,7 +169,6 @@ impl<'py> Converter<'_, 'py> {
         let setter = object.setter.map(|setter| self.value(setter)).transpose()?;
         let state = object.state.map(|state| self.value(state)).transpose()?;
         let arguments = (created, items, entries, state, setter);
-        self.builder
-            .call_method1(intern!(self.py, "fill"), arguments)
+        python::builder::FILL.call(self.builder, arguments)
     }
 }

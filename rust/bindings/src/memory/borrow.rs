@@ -9,10 +9,9 @@ use tensorkeep_kernels::DType;
 
 use super::hold::TorchMemory;
 use super::{Memory, format};
-use crate::once::{Imported, intern};
+use crate::once::intern;
+use crate::python_names::interop::{FORBID_RESIZING, LOCATE_IN_TORCH, NUMPY_BYTES, TORCH_EXTENT};
 use crate::{dlpack, dtype};
-
-const INTEROP: &str = "tensorkeep._storage.interop";
 
 /// Another object's memory.
 pub struct Borrowed {
@@ -36,8 +35,6 @@ pub fn borrow_bytes(obj: &Bound<'_, PyAny>) -> PyResult<Buffer> {
 
 /// As [`borrow_bytes`], with what is known of the elements.
 pub fn borrow(obj: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
-    static LOCATE_IN_TORCH: Imported = Imported::new(INTEROP, "locate_in_torch");
-    static NUMPY_BYTES: Imported = Imported::new(INTEROP, "numpy_bytes");
     let py = obj.py();
     if let Ok(memory) = obj.cast::<Memory>() {
         let Memory { buffer, dtype, .. } = memory.get();
@@ -169,8 +166,7 @@ fn from_torch(location: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
 }
 
 fn torch_extent(storage: &Bound<'_, PyAny>) -> PyResult<(usize, usize)> {
-    static EXTENT: Imported = Imported::new(INTEROP, "torch_extent");
-    EXTENT.get(storage.py())?.call1((storage,))?.extract()
+    TORCH_EXTENT.call(storage.py(), (storage,))?.extract()
 }
 
 /// Remembers where a torch storage's memory was, since torch can move it while we hold on to it.
@@ -182,9 +178,7 @@ pub struct TorchAnchor {
 impl TorchAnchor {
     /// Makes torch refuse to resize the storage, as `Tensor.numpy()` does.
     pub fn forbid_resizing(&self, py: Python<'_>) -> PyResult<()> {
-        py.import(INTEROP)?
-            .call_method1("forbid_resizing", (&self.storage,))
-            .map(drop)
+        FORBID_RESIZING.call(py, (&self.storage,)).map(drop)
     }
 
     /// Fails if the borrowed memory is gone.

@@ -18,23 +18,16 @@ use tensorkeep_buffer::Buffer;
 use tensorkeep_formats::{Storage, Tensor};
 
 use crate::checkpoint::error::to_python;
-use crate::once::{Imported, intern};
-
-const HOLDING: &str = "tensorkeep._storage.holding";
-static ADDRESS: Imported = Imported::new(HOLDING, "address_of");
-static SIZE: Imported = Imported::new(HOLDING, "size_of");
-static IS_SHARED: Imported = Imported::new(HOLDING, "is_shared");
-static SWAP: Imported = Imported::new(HOLDING, "swap_memory");
-static POINTER_TO: Imported = Imported::new(HOLDING, "pointer_to");
-static CPU: Imported = Imported::new(HOLDING, "CPU");
-static UNTYPED_STORAGE: Imported = Imported::new("torch", "UntypedStorage");
+use crate::once::intern;
+use crate::python_names::holding::{ADDRESS_OF, CPU, IS_SHARED, POINTER_TO, SIZE_OF, SWAP_MEMORY};
+use crate::python_names::torch::UNTYPED_STORAGE;
 
 /// An address and a size.
 type Extent = (usize, usize);
 
 /// Runs no Python code, so it never gives up the GIL.
 fn extent_of(storage: &Bound<'_, PyAny>) -> PyResult<Extent> {
-    let (address, size) = (ADDRESS.get(storage.py())?, SIZE.get(storage.py())?);
+    let (address, size) = (ADDRESS_OF.get(storage.py())?, SIZE_OF.get(storage.py())?);
     let address = address.call1((storage,))?.extract()?;
     Ok((address, size.call1((storage,))?.extract()?))
 }
@@ -103,8 +96,13 @@ pub fn follow_moves<'a>(
     py: Python<'_>,
     tensors: impl IntoIterator<Item = &'a mut Tensor>,
 ) -> PyResult<()> {
-    let _no_collection = NoCollection::new(py);
+    let mut no_collection = None;
     repoint(tensors, |memory, old| {
+        if no_collection.is_none() {
+            // An import lets other threads run, so it comes before the pause.
+            ADDRESS_OF.get(py)?;
+            no_collection = Some(NoCollection::new(py));
+        }
         let storage = memory.storage.bind(py);
         let extent = extent_of(storage)?;
         let follow = || memory.find(old, &TorchMemory::buffer(storage, extent));
@@ -112,7 +110,9 @@ pub fn follow_moves<'a>(
     })
 }
 
-/// A collection runs finalizers, and other threads can run during those.
+/// Pauses the garbage collector, whose finalizers would let other threads run.
+///
+/// The GIL must stay held throughout, so that no other thread sees the pause or forks during it.
 struct NoCollection<'py> {
     was_enabled: bool,
     _attached: Python<'py>,
@@ -158,7 +158,7 @@ fn all_held(_: Python<'_>) -> MutexGuard<'static, BTreeMap<usize, Weak<Held>>> {
 impl Held {
     fn of(storage: &Bound<'_, PyAny>) -> PyResult<Arc<Self>> {
         let py = storage.py();
-        let (is_shared, swap) = (IS_SHARED.get(py)?, SWAP.get(py)?);
+        let (is_shared, swap) = (IS_SHARED.get(py)?, SWAP_MEMORY.get(py)?);
         let (pointer_to, cpu) = (POINTER_TO.get(py)?, CPU.get(py)?);
         let id = storage.getattr(intern!(py, "_cdata"))?.extract()?;
         let _no_collection = NoCollection::new(py);
@@ -204,7 +204,10 @@ impl Held {
 
     /// Returns the memory to the storage, unless that has moved on.
     fn give_back(&self, keeper: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (swap, storage) = (SWAP.get(keeper.py())?, self.storage.bind(keeper.py()));
+        let (swap, storage) = (
+            SWAP_MEMORY.get(keeper.py())?,
+            self.storage.bind(keeper.py()),
+        );
         if extent_of(storage)? == self.extent {
             swap.call1((storage, keeper))?;
         }

@@ -9,9 +9,10 @@ use super::exchange::borrow_contents;
 use super::on_device::transfer;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error, scalar};
+use super::{Storage, error, scalar};
 use crate::device::Place;
 use crate::dtype;
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -27,7 +28,7 @@ impl Storage {
         } else if slf.is_exact_instance_of::<TypedStorage>() {
             Ok(TypedStorage::wrap(&untyped, slf.get().dtype)?.into_any())
         } else {
-            call_python(slf.py(), "pickling", "like", (slf, untyped))
+            python::pickling::LIKE.call(slf.py(), (slf, untyped))
         }
     }
 
@@ -42,7 +43,7 @@ impl Storage {
         let len = scalar::byte_len(size, self.dtype)?;
         if self.is_cuda() {
             // A loan to another process holds the memory in place until its return is noticed.
-            call_python(py, "cuda_sharing", "collect", ())?;
+            python::cuda_sharing::COLLECT.call(py, ())?;
         }
         let turn = self.block.turn(py, true)?;
         if matches!(
@@ -210,7 +211,7 @@ impl Storage {
         non_blocking: bool,
     ) -> PyResult<Object<'py>> {
         let _ = non_blocking;
-        call_python(slf.py(), "legacy", "storage_type", (slf, dtype))
+        python::legacy::STORAGE_TYPE.call(slf.py(), (slf, dtype))
     }
 
     fn __sizeof__(slf: &Bound<'_, Self>) -> PyResult<usize> {
@@ -229,12 +230,12 @@ impl Storage {
         slf: &Bound<'py, Self>,
         memo: &Bound<'py, PyDict>,
     ) -> PyResult<Object<'py>> {
-        call_python(slf.py(), "pickling", "deep_copy", (slf, memo))
+        python::pickling::DEEP_COPY.call(slf.py(), (slf, memo))
     }
 
     #[pyo3(signature = (protocol, /))]
     fn __reduce_ex__<'py>(slf: &Bound<'py, Self>, protocol: i64) -> PyResult<Object<'py>> {
-        call_python(slf.py(), "pickling", "reduce", (slf, protocol))
+        python::pickling::REDUCE.call(slf.py(), (slf, protocol))
     }
 
     fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {

@@ -10,9 +10,10 @@ use tensorkeep_cuda::{DeviceBuffer, Stream, ipc};
 use super::on_device::{OnDevice, torch_extent};
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error};
+use super::{Storage, error};
 use crate::cuda::{self, FreedDetached, OrRaise, on_stream};
 use crate::dlpack;
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -147,19 +148,21 @@ fn _open_cuda<'py>(
 impl Storage {
     /// The arguments of `_new_shared_cuda`. The memory is kept until the receiver is done with it.
     fn _share_cuda_<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        call_python(slf.py(), "cuda_sharing", "share", (slf,))
+        python::cuda_sharing::SHARE.call(slf.py(), (slf,))
     }
 
     #[staticmethod]
     #[pyo3(signature = (*args))]
     fn _new_shared_cuda<'py>(args: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
-        call_python(args.py(), "cuda_sharing", "receive", args)
+        python::cuda_sharing::RECEIVE.call(args.py(), args)
     }
 
     /// Tells the sender that a handle will not be opened.
     #[staticmethod]
     fn _release_ipc_counter_cuda(handle: &Object<'_>, offset: usize) -> PyResult<()> {
-        call_python(handle.py(), "cuda_sharing", "decline", (handle, offset)).map(drop)
+        python::cuda_sharing::DECLINE
+            .call(handle.py(), (handle, offset))
+            .map(drop)
     }
 
     #[staticmethod]

@@ -7,7 +7,7 @@ use std::io;
 use pyo3::exceptions::{PyBufferError, PyMemoryError, PyNotImplementedError, PyRuntimeError};
 use pyo3::prelude::*;
 
-use super::call_python;
+use crate::python_names as python;
 
 pub fn runtime(message: impl Display) -> PyErr {
     PyRuntimeError::new_err(message.to_string())
@@ -25,21 +25,17 @@ pub fn read_only(py: Python<'_>) -> PyErr {
 }
 
 pub fn buffer(py: Python<'_>, message: impl Display) -> PyErr {
-    raise(call_python(
-        py,
-        "errors",
-        "create",
-        (py.get_type::<PyBufferError>(), message.to_string()),
-    ))
+    raise(
+        python::storage_errors::CREATE
+            .call(py, (py.get_type::<PyBufferError>(), message.to_string())),
+    )
 }
 
 pub fn memory(py: Python<'_>, message: impl Display) -> PyErr {
-    raise(call_python(
-        py,
-        "errors",
-        "create",
-        (py.get_type::<PyMemoryError>(), message.to_string()),
-    ))
+    raise(
+        python::storage_errors::CREATE
+            .call(py, (py.get_type::<PyMemoryError>(), message.to_string())),
+    )
 }
 
 /// `action` completes "cannot".
@@ -48,12 +44,7 @@ pub fn system(py: Python<'_>, action: impl Display, error: io::Error) -> PyErr {
     if error.kind() == io::ErrorKind::OutOfMemory {
         return memory(py, message);
     }
-    raise(call_python(
-        py,
-        "errors",
-        "from_errno",
-        (error.raw_os_error(), message),
-    ))
+    raise(python::storage_errors::FROM_ERRNO.call(py, (error.raw_os_error(), message)))
 }
 
 fn raise(created: PyResult<Bound<'_, PyAny>>) -> PyErr {

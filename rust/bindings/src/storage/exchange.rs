@@ -13,8 +13,10 @@ use super::contents::{Contents, Origin};
 use super::cuda_exchange::hand_over;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error};
+use super::{Storage, error};
 use crate::memory::{Borrowed, Memory, borrow, borrow_bytes};
+use crate::once::Imported;
+use crate::python_names as python;
 use crate::{dlpack, dtype};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -55,7 +57,8 @@ pub fn as_storage<'py>(obj: &Object<'py>) -> PyResult<Bound<'py, TypedStorage>> 
 
 /// The second try, for an object whose memory is not on the host.
 fn borrow_from_cuda<'py>(obj: &Object<'py>, refusal: PyErr) -> PyResult<Bound<'py, TypedStorage>> {
-    call_python(obj.py(), "cuda", "as_storage", (obj,))?
+    python::cuda::AS_STORAGE
+        .call(obj.py(), (obj,))?
         .cast_into()
         .map_err(|_| refusal)
 }
@@ -109,11 +112,14 @@ impl Storage {
         Ok(())
     }
 
-    fn view<'py>(&self, py: Python<'py>, function: &str, buffer: Buffer) -> PyResult<Object<'py>> {
-        call_python(
+    fn view<'py>(
+        &self,
+        py: Python<'py>,
+        function: &Imported,
+        buffer: Buffer,
+    ) -> PyResult<Object<'py>> {
+        function.call(
             py,
-            "interop",
-            function,
             (
                 Memory::with_dtype(buffer, self.dtype),
                 dtype::to_python(py, self.dtype),
@@ -126,7 +132,7 @@ impl Storage {
 impl Storage {
     /// A one-dimensional NumPy array over the same memory.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        self.view(py, "to_numpy", self.exported(py)?)
+        self.view(py, &python::interop::TO_NUMPY, self.exported(py)?)
     }
 
     /// A one-dimensional tensor over the same memory.
@@ -141,14 +147,9 @@ impl Storage {
         let contents = this.block.export(py)?;
         this.check_fit_for_torch(py, &contents)?;
         if this.is_cuda() {
-            return call_python(
-                py,
-                "cuda",
-                "to_torch",
-                (slf, dtype::to_python(py, this.dtype)),
-            );
+            return python::cuda::TO_TORCH.call(py, (slf, dtype::to_python(py, this.dtype)));
         }
-        this.view(py, "to_torch", contents.data(py)?)
+        this.view(py, &python::interop::TO_TORCH, contents.data(py)?)
     }
 
     /// # Safety
@@ -197,7 +198,7 @@ impl Storage {
             contents = contents.duplicate(py)?;
         }
         if let Err(unfit) = self.check_fit_for_torch(py, &contents)
-            && call_python(py, "interop", "called_by_torch", ())?.is_truthy()?
+            && python::interop::CALLED_BY_TORCH.call(py, ())?.is_truthy()?
         {
             return Err(unfit);
         }

@@ -13,7 +13,8 @@ use tensorkeep_buffer::{Buffer, MapMode};
 
 use super::contents::{Contents, Origin};
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error, segments};
+use super::{Storage, error, segments};
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -118,13 +119,9 @@ impl Storage {
         save_size: bool,
         element_size: usize,
     ) -> PyResult<()> {
-        call_python(
-            slf.py(),
-            "records",
-            "write",
-            (slf, file, is_real_file, save_size, element_size),
-        )
-        .map(drop)
+        python::records::WRITE
+            .call(slf.py(), (slf, file, is_real_file, save_size, element_size))
+            .map(drop)
     }
 
     fn _set_from_file<'py>(
@@ -134,11 +131,6 @@ impl Storage {
         is_real_file: bool,
         element_size: usize,
     ) -> PyResult<Object<'py>> {
-        call_python(
-            slf.py(),
-            "records",
-            "read",
-            (slf, file, offset, is_real_file, element_size),
-        )
+        python::records::READ.call(slf.py(), (slf, file, offset, is_real_file, element_size))
     }
 }

@@ -5,20 +5,21 @@ use pyo3::types::PyTuple;
 
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
-use super::{Storage, call_python, error};
+use super::{Storage, error};
 use crate::dtype;
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pymethods]
 impl Storage {
     fn _weak_ref<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        call_python(slf.py(), "weak", "acquire", (slf,))
+        python::weak::ACQUIRE.call(slf.py(), (slf,))
     }
 
     #[staticmethod]
     fn _new_with_weak_ptr<'py>(handle: &Object<'py>) -> PyResult<Object<'py>> {
-        call_python(handle.py(), "weak", "resolve", (handle,))
+        python::weak::RESOLVE.call(handle.py(), (handle,))
     }
 
     #[staticmethod]
@@ -28,7 +29,7 @@ impl Storage {
 
     #[staticmethod]
     fn _free_weak_ref(handle: &Object<'_>) -> PyResult<()> {
-        call_python(handle.py(), "weak", "release", (handle,)).map(drop)
+        python::weak::RELEASE.call(handle.py(), (handle,)).map(drop)
     }
 
     fn _set_cdata(&self, address: &Object<'_>) -> PyResult<()> {
@@ -52,7 +53,7 @@ impl UntypedStorage {
     /// A storage holding the record at the position of a real file.
     #[staticmethod]
     fn _new_with_file<'py>(file: &Object<'py>, element_size: usize) -> PyResult<Object<'py>> {
-        call_python(file.py(), "records", "read_new", (file, element_size))
+        python::records::READ_NEW.call(file.py(), (file, element_size))
     }
 }
 

@@ -8,9 +8,10 @@ use tensorkeep_buffer::{Buffer, BufferMut};
 use tensorkeep_cuda::{Device, DeviceBuffer, Stream, pinned};
 
 use super::contents::{Contents, Origin};
-use super::{call_python, error};
+use super::error;
 use crate::cuda::{FreedDetached, OrRaise, on_stream};
 use crate::device::Place;
+use crate::python_names as python;
 
 /// A blocking copy looks for Ctrl-C after this many bytes.
 const STEP: usize = 256 << 20;
@@ -28,7 +29,9 @@ pub struct OnDevice {
 type Extent = (usize, u64, usize);
 
 pub fn torch_extent(storage: &Bound<'_, PyAny>) -> PyResult<Extent> {
-    call_python(storage.py(), "cuda", "torch_extent", (storage,))?.extract()
+    python::cuda::TORCH_EXTENT
+        .call(storage.py(), (storage,))?
+        .extract()
 }
 
 impl From<OnDevice> for Contents {
@@ -43,11 +46,11 @@ impl From<OnDevice> for Contents {
 impl Contents {
     /// `len` bytes of arbitrary contents on a device.
     pub fn allocate_on(py: Python<'_>, device: Device, len: usize) -> PyResult<Self> {
-        call_python(py, "cuda_sharing", "collect", (true,))?;
+        python::cuda_sharing::COLLECT.call(py, (true,))?;
         let allocate = || py.detach(|| DeviceBuffer::for_overwrite(device, len));
         let memory = match allocate() {
             Err(cause) if cause.is_out_of_memory() => {
-                call_python(py, "cuda", "release_idle_memory", ())?;
+                python::cuda::RELEASE_IDLE_MEMORY.call(py, ())?;
                 allocate()
             }
             outcome => outcome,

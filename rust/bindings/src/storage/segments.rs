@@ -10,8 +10,9 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::shared::{self, Region, Segment, SegmentId};
 
 use super::contents::Contents;
+use super::error;
 use super::untyped::UntypedStorage;
-use super::{call_python, error};
+use crate::python_names as python;
 
 /// The segments mapped here, so that each is mapped once.
 struct Registry {
@@ -58,7 +59,7 @@ fn deduplicated(py: Python<'_>, segment: Segment) -> Arc<Segment> {
 /// Readies the process for a shared storage: `multiprocessing` learns how to send it.
 pub fn adopt(py: Python<'_>, region: &Region) -> PyResult<()> {
     remember(py, region.segment());
-    py.import("tensorkeep._storage.sharing").map(drop)
+    py.import(python::sharing::MODULE).map(drop)
 }
 
 /// Removes what dead processes left behind, spending at most a twentieth of the time on it.
@@ -119,7 +120,9 @@ impl SharedSegment {
 
     pub fn begin_transit(&self, py: Python<'_>) -> PyResult<()> {
         Ok(self.0.begin_transit(
-            &call_python(py, "sharing", "possible_receivers", ())?.extract::<Vec<u32>>()?,
+            &python::sharing::POSSIBLE_RECEIVERS
+                .call(py, ())?
+                .extract::<Vec<u32>>()?,
         )?)
     }
 

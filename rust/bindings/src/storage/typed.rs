@@ -13,10 +13,11 @@ use super::contents::Contents;
 use super::elements::run;
 use super::scalar::{self, Use};
 use super::untyped::{UntypedStorage, copy_buffer};
-use super::{Storage, call_python, error};
+use super::{Storage, error};
 use crate::device::Place;
 use crate::dtype::{self, PyDType};
 use crate::memory::{Borrowed, borrow};
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -75,7 +76,7 @@ fn bad_index(index: &Object<'_>) -> PyErr {
 fn cast_array(array: &Object<'_>, to: DType) -> PyResult<Option<Buffer>> {
     let (py, dense) = (
         array.py(),
-        call_python(array.py(), "interop", "dense", (array,))?,
+        python::interop::DENSE.call(array.py(), (array,))?,
     );
     if dense.is_none() {
         return Ok(None);

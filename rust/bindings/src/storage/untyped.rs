@@ -11,10 +11,11 @@ use tensorkeep_kernels::{DType, parallel};
 use super::block::Block;
 use super::contents::Contents;
 use super::elements::run;
-use super::{Storage, call_python, error, scalar};
+use super::{Storage, error, scalar};
 use crate::device::Place;
 use crate::dtype;
 use crate::memory::borrow_bytes;
+use crate::python_names as python;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -34,7 +35,7 @@ impl UntypedStorage {
     pub fn create(py: Python<'_>, contents: Contents) -> PyResult<Bound<'_, Self>> {
         if let Place::Cuda(_) = contents.place() {
             // `multiprocessing` learns to send it by handle.
-            py.import("tensorkeep._storage.sharing")?;
+            py.import(python::sharing::MODULE)?;
         }
         Bound::new(py, Self::over(Block::new(contents)))
     }
@@ -206,7 +207,7 @@ impl UntypedStorage {
 
     #[classmethod]
     fn __init_subclass__(cls: &Bound<'_, PyType>) -> PyResult<()> {
-        call_python(cls.py(), "sharing", "register", (cls,)).map(drop)
+        python::sharing::REGISTER.call(cls.py(), (cls,)).map(drop)
     }
 
     fn untyped(slf: Bound<'_, Self>) -> Bound<'_, Self> {

@@ -11,6 +11,7 @@ use tensorkeep_transform::{Key, Pipeline};
 use super::extension::{EncodedBytes, PythonReader};
 use super::{Chain, raise};
 use crate::checkpoint::file_object::attached;
+use crate::python_names as python;
 
 #[pyclass(frozen, module = "tensorkeep._native")]
 pub struct Access(pub formats::Access);
@@ -34,17 +35,15 @@ struct Resolver(Py<PyAny>);
 impl Registry for Resolver {
     fn pipeline(&self, descriptors: &[String]) -> Result<Pipeline> {
         attached(|py| {
-            let chain = self
-                .0
-                .bind(py)
-                .call_method1("pipeline", (descriptors.to_vec(),))?;
+            let chain =
+                python::resolver::PIPELINE.call(self.0.bind(py), (descriptors.to_vec(),))?;
             Ok(chain.cast::<Chain>()?.get().0.clone())
         })
     }
 
     fn stream(&self, descriptor: &str) -> Result<StreamTransform> {
         attached(|py| {
-            let found = self.0.bind(py).call_method1("stream", (descriptor,))?;
+            let found = python::resolver::STREAM.call(self.0.bind(py), (descriptor,))?;
             if found.is_none() {
                 return Ok(StreamTransform::Zstd);
             }

@@ -10,6 +10,7 @@ use tensorkeep_transform::{Chunk, Error, Result, Stage};
 
 use crate::checkpoint::error::detached;
 use crate::checkpoint::file_object::attached;
+use crate::python_names as python;
 
 /// The exception travels inside the error, and comes out as itself.
 fn call(
@@ -42,8 +43,9 @@ impl Stage for PythonStage {
 
     fn encode(&self, src: &[u8], dst: &mut [u8], _: &Chunk) -> Result<usize> {
         let encode = |py: Python<'_>| {
-            self.codec
-                .call_method1(py, "encode", (PyBytes::new(py, src),))
+            python::chunk_codec::ENCODE
+                .call(self.codec.bind(py), (PyBytes::new(py, src),))
+                .map(Bound::unbind)
         };
         call(encode, &mut dst[..self.max_encoded_len(src.len())])?.ok_or_else(|| {
             Error::Invalid(format!(
@@ -56,8 +58,9 @@ impl Stage for PythonStage {
     fn decode(&self, src: &[u8], dst: &mut [u8], chunk: &Chunk) -> Result<usize> {
         let most = dst.len() + 1;
         let decode = |py: Python<'_>| {
-            self.codec
-                .call_method1(py, "decode", (PyBytes::new(py, src), most))
+            python::chunk_codec::DECODE
+                .call(self.codec.bind(py), (PyBytes::new(py, src), most))
+                .map(Bound::unbind)
         };
         call(decode, dst)?.ok_or_else(|| {
             Error::Corrupt(format!(

@@ -9,7 +9,7 @@ use tensorkeep_transform::zstd_stream::{Compressor, Decompressor, decompress};
 use super::{in_bulk, raise};
 use crate::memory::{Memory, borrow_bytes};
 
-const MOST_PULLED: usize = 256 << 10;
+const MAX_PULLED: usize = 256 << 10;
 
 /// zstd's contexts may move between threads but not be shared, which the mutexes tell PyO3.
 fn inner<T>(mutex: &mut Mutex<T>) -> &mut T {
@@ -55,7 +55,7 @@ impl ZstdDecoder {
     /// The number of input bytes used, and a bounded amount of output.
     fn pull(&mut self, input: &Bound<'_, PyAny>) -> PyResult<(usize, Memory)> {
         let (bytes, decompressor) = (borrow_bytes(input)?, inner(&mut self.0));
-        let mut output = vec![0; MOST_PULLED];
+        let mut output = vec![0; MAX_PULLED];
         let (used, written) = in_bulk(input.py(), || {
             decompressor.pull(bytes.as_slice(), &mut output)
         })?;

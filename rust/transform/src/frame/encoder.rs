@@ -2,8 +2,8 @@ use ring::aead::LessSafeKey;
 use tensorkeep_buffer::{Buffer, BufferMut};
 use tensorkeep_kernels::crc32;
 
-use super::line::Line;
 use super::{FRAME_HEADER_SIZE, Frame, LAST, MAGIC, Position, VERSION, for_each, seal};
+use crate::InOrder;
 use crate::key::SALT_SIZE;
 use crate::{Chunk, Error, Pipeline, Result, random_bytes, with_scratch};
 
@@ -103,9 +103,9 @@ impl Encoder {
         position.offset += data.len() as u64;
 
         let mut output = BufferMut::for_overwrite(self.max_run_len(data.len()))?;
-        let line = Line::new(&mut output);
+        let unfilled = InOrder::<&mut [u8], Error>::new(&mut output);
         for_each(0..count, self.pipeline.is_concurrent(), |number| {
-            let turn = line.turn(number);
+            let ticket = unfilled.ticket(number);
             let src = &data[number * size..data.len().min((number + 1) * size)];
             let position = Position {
                 index: first.index + number as u32,
@@ -113,10 +113,16 @@ impl Encoder {
             };
             with_scratch(self.max_run_len(src.len()), |frame| {
                 let (_, len) = self.encode(position, ends && number + 1 == count, src, frame)?;
-                turn.append(&frame[..len])
+                // The turn only claims a part of the output, so that the copies run in parallel.
+                let claimed = ticket.try_turn(|rest| Ok(rest.split_off_mut(..len)))?;
+                if let Some(part) = claimed {
+                    part.expect("the output has room for every frame")
+                        .copy_from_slice(&frame[..len]);
+                }
+                Ok(())
             })
         })?;
-        let unused = line.into_unused();
+        let unused = unfilled.into_state().len();
         let len = output.len() - unused;
         if len < output.len() / 4 {
             // A small result must not keep a large allocation alive.

@@ -2,7 +2,6 @@
 
 mod decoder;
 mod encoder;
-mod line;
 
 use std::ops::RangeInclusive;
 

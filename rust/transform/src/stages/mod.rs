@@ -10,7 +10,7 @@ pub use checksum::Checksum;
 pub use encrypt::Encrypt;
 pub use floatpack::FloatPack;
 pub use lz4::Lz4;
-pub(crate) use zstandard::MOST_QUICK_LEVEL;
+pub(crate) use zstandard::MAX_QUICK_LEVEL;
 pub use zstandard::ZStandard;
 
 use crate::error::corrupt;

@@ -8,11 +8,11 @@ use super::malformed;
 use crate::{Chunk, Error, Result, Stage, descriptor};
 
 /// Above this level, some data takes too long to go without a look at the interrupt check.
-pub(crate) const MOST_QUICK_LEVEL: i32 = 3;
+pub(crate) const MAX_QUICK_LEVEL: i32 = 3;
 /// What zstd compresses in one go.
 const BLOCK: usize = 128 << 10;
 /// Larger contexts are freed after use.
-const MOST_KEPT: usize = 16 << 20;
+const MAX_KEPT: usize = 16 << 20;
 
 thread_local! {
     static COMPRESSOR: Cell<Option<CCtx<'static>>> = const { Cell::new(None) };
@@ -23,7 +23,7 @@ thread_local! {
 fn with_compressor<T>(work: impl FnOnce(&mut CCtx<'static>) -> T) -> T {
     let mut context = COMPRESSOR.take().unwrap_or_else(CCtx::create);
     let result = work(&mut context);
-    COMPRESSOR.set((context.sizeof() <= MOST_KEPT).then_some(context));
+    COMPRESSOR.set((context.sizeof() <= MAX_KEPT).then_some(context));
     result
 }
 
@@ -80,7 +80,7 @@ impl Stage for ZStandard {
     }
 
     fn encode(&self, src: &[u8], dst: &mut [u8], _: &Chunk) -> Result<usize> {
-        if self.level > MOST_QUICK_LEVEL && src.len() > BLOCK {
+        if self.level > MAX_QUICK_LEVEL && src.len() > BLOCK {
             return with_compressor(|context| compress_by_blocks(context, src, dst, self.level));
         }
         compress(src, dst, self.level).ok_or_else(failed)
