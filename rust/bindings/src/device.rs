@@ -12,13 +12,13 @@ const TYPES: [&str; 20] = [
 
 /// The devices that storages can live on.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Place {
+pub enum StorageDevice {
     Cpu,
     Meta,
     Cuda(tensorkeep_cuda::Device),
 }
 
-impl Place {
+impl StorageDevice {
     /// The place that a `device=` argument means; the CPU for `None`.
     pub fn from_python(obj: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
         let Some(obj) = obj else {

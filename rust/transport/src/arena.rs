@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use tensorkeep_buffer::Buffer;
 
-use crate::wire::Place;
+use crate::wire::ArenaSpan;
 
 const SMALLEST_SEGMENT: usize = 256 << 10;
-/// Unless one slot is larger.
-const LARGEST_SEGMENT: usize = 64 << 20;
-/// A segment that this many replies did without is given back to the system.
+/// The largest segment, unless a single slot is larger.
+const MAX_SEGMENT: usize = 64 << 20;
+/// A segment that stays unused for this many replies is given back to the system.
 const IDLE_REPLIES: u64 = 64;
 
 struct Slots {
@@ -32,7 +32,7 @@ pub struct Arena {
 
 impl Arena {
     /// Takes a free slot that holds `len` bytes without wasting more than half of itself.
-    pub fn take(&mut self, len: usize) -> Option<(Place, Buffer)> {
+    pub fn take(&mut self, len: usize) -> Option<(ArenaSpan, Buffer)> {
         let (&segment, slots) = self
             .segments
             .iter_mut()
@@ -42,7 +42,7 @@ impl Arena {
         slots.busy += 1;
         slots.last_used = self.replies;
         Some((
-            Place {
+            ArenaSpan {
                 segment,
                 offset,
                 len,
@@ -60,7 +60,7 @@ impl Arena {
             .filter(|slots| suits(slots.size, len));
         let busy: usize = similar.map(|slots| slots.busy).sum();
         size * busy
-            .clamp(SMALLEST_SEGMENT / size, LARGEST_SEGMENT / size)
+            .clamp(SMALLEST_SEGMENT / size, MAX_SEGMENT / size)
             .max(1)
     }
 

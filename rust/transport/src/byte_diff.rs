@@ -6,7 +6,7 @@ use memchr::memmem;
 
 use crate::wire::{self, Reader, malformed};
 
-/// A shorter match would not pay for its two words.
+/// A shorter match would save less than its offset and length cost.
 const SHORTEST_MATCH: usize = 48;
 /// How far to look for bytes that have shifted.
 const REACH: usize = 8 << 10;

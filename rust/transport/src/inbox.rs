@@ -12,7 +12,7 @@ use tensorkeep_buffer::{Buffer, fork};
 
 use crate::lock;
 use crate::socket::{self, Frames};
-use crate::wire::{self, Place, Reader, malformed};
+use crate::wire::{self, ArenaSpan, Reader, malformed};
 
 /// Segment, offset, and whether the slot may be written again.
 type Released = Mutex<Vec<[usize; 3]>>;
@@ -25,7 +25,7 @@ pub enum Received {
 }
 
 struct View {
-    place: Place,
+    place: ArenaSpan,
     released: Weak<Released>,
     generation: u64,
     fork_epoch: u64,
@@ -149,7 +149,7 @@ impl Inbox {
             .collect()
     }
 
-    fn view(&self, place: Place) -> io::Result<Buffer> {
+    fn view(&self, place: ArenaSpan) -> io::Result<Buffer> {
         let range = place.offset..place.offset.saturating_add(place.len);
         let memory = self
             .segments

@@ -25,7 +25,7 @@ mod wire;
 
 pub use inbox::{Inbox, Received};
 pub use mirror::Mirror;
-pub use outbox::{Outbox, Part, SHARED_FROM};
+pub use outbox::{Outbox, SHARED_FROM, StagedPart};
 pub use permutation::Permutation;
 pub use twister::Twister;
 pub use watchdog::exit_with_parent;

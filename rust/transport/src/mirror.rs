@@ -12,7 +12,7 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// Takes on `pieces`, where `None` is known to be unchanged, and returns the delta for the
+    /// Stores `pieces`, where `None` is known to be unchanged, and returns the delta for the
     /// other side. The first delta is complete in itself, so any mirror can apply it.
     pub fn update(&mut self, pieces: &[Option<&[u8]>]) -> io::Result<Vec<u8>> {
         let mut out = Vec::new();

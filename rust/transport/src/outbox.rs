@@ -12,7 +12,7 @@ use tensorkeep_buffer::{Buffer, fork};
 use crate::arena::Arena;
 use crate::lock;
 use crate::socket::{self, Frames};
-use crate::wire::{self, Place, Reader};
+use crate::wire::{self, ArenaSpan, Reader};
 
 /// Smaller parts are copied on arrival: that is quicker, and a kept label then pins no slot.
 pub const SHARED_FROM: usize = 16 << 10;
@@ -28,7 +28,7 @@ struct Ledger {
 
 /// A slot that this process holds. It is freed on drop, unless it was sent.
 struct Lease {
-    place: Place,
+    place: ArenaSpan,
     memory: Buffer,
     sent: bool,
     ledger: Arc<Mutex<Ledger>>,
@@ -50,7 +50,7 @@ impl Drop for Lease {
 }
 
 /// Bytes that are ready to be sent.
-pub struct Part(Content);
+pub struct StagedPart(Content);
 
 enum Content {
     Inline(Vec<u8>),
@@ -104,9 +104,9 @@ impl Outbox {
     }
 
     /// Makes `bytes` a part of a reply, copying them unless they came from [`Self::allocate`].
-    pub fn stage(&self, bytes: &[u8]) -> io::Result<Part> {
+    pub fn stage(&self, bytes: &[u8]) -> io::Result<StagedPart> {
         if bytes.len() < SHARED_FROM {
-            return Ok(Part(Content::Inline(bytes.to_vec())));
+            return Ok(StagedPart(Content::Inline(bytes.to_vec())));
         }
         self.check_process()?;
         let lent = lock(&self.ledger).lent.remove(&bytes.as_ptr().addr());
@@ -114,15 +114,15 @@ impl Outbox {
             Some(lease) if lease.place.len == bytes.len() => lease,
             _ => Arc::new(self.copy(bytes)?),
         };
-        Ok(Part(Content::Shared(lease)))
+        Ok(StagedPart(Content::Shared(lease)))
     }
 
-    pub fn send(&self, parts: Vec<Part>) -> io::Result<()> {
+    pub fn send(&self, parts: Vec<StagedPart>) -> io::Result<()> {
         self.check_process()?;
         let mut leases = Vec::new();
         let mut body = Vec::new();
         wire::put(&mut body, &[wire::REPLY, parts.len()]);
-        for Part(content) in parts {
+        for StagedPart(content) in parts {
             match content {
                 Content::Inline(bytes) => {
                     wire::put(&mut body, &[wire::INLINE, bytes.len()]);
@@ -165,7 +165,7 @@ impl Outbox {
         Ok(lease)
     }
 
-    /// Comes before any lock, since a fork may have left that held.
+    /// Call this before taking a lock, which a fork may have left held.
     fn check_process(&self) -> io::Result<()> {
         if self.generation != fork::generation() {
             return Err(io::Error::other(

@@ -6,9 +6,9 @@ use std::io;
 pub const NEW_SEGMENT: usize = 0;
 /// `id`: no later reply lies in this segment.
 pub const DROPPED_SEGMENT: usize = 1;
-/// `count`, then for each part its `Place` or `INLINE, len, bytes`.
+/// `count`, then for each part its `ArenaSpan` or `INLINE, len, bytes`.
 pub const REPLY: usize = 2;
-/// The `Place` of a `REPLY` that is too long for the socket.
+/// The `ArenaSpan` of a `REPLY` that is too long for the socket.
 pub const SPILLED_REPLY: usize = 3;
 pub const INLINE: usize = usize::MAX;
 
@@ -16,13 +16,13 @@ pub const WORD: usize = size_of::<usize>();
 
 /// Where some bytes lie in an arena.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct ArenaSpan {
     pub segment: usize,
     pub offset: usize,
     pub len: usize,
 }
 
-impl Place {
+impl ArenaSpan {
     pub fn words(self) -> [usize; 3] {
         [self.segment, self.offset, self.len]
     }
@@ -50,8 +50,8 @@ impl<'a> Reader<'a> {
     }
 
     /// The rest of a place whose segment has been read.
-    pub fn place_in(&mut self, segment: usize) -> io::Result<Place> {
-        Ok(Place {
+    pub fn place_in(&mut self, segment: usize) -> io::Result<ArenaSpan> {
+        Ok(ArenaSpan {
             segment,
             offset: self.word()?,
             len: self.word()?,

@@ -11,9 +11,9 @@ use pyo3::types::{
 use tensorkeep_formats::Contents;
 use tensorkeep_pickle::{Construction, Graph, Id, Items, MAX_DEPTH, Node, Object, check_stack};
 
-use super::error::UnsavableValueError;
 use super::view::TensorView;
 use crate::python_names as python;
+use crate::python_names::UnsavableValueError;
 
 type Value<'py> = Bound<'py, PyAny>;
 

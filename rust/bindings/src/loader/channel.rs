@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
-use tensorkeep_transport::{self as transport, Part, Received, SHARED_FROM};
+use tensorkeep_transport::{self as transport, Received, SHARED_FROM, StagedPart};
 
 use super::pinning::Pinning;
 use super::to_python;
@@ -87,11 +87,11 @@ impl Inbox {
 #[pyclass(frozen, module = "tensorkeep._native")]
 pub struct Outbox {
     outbox: transport::Outbox,
-    staged: Mutex<Vec<Part>>,
+    staged: Mutex<Vec<StagedPart>>,
 }
 
 impl Outbox {
-    fn staged(&self) -> MutexGuard<'_, Vec<Part>> {
+    fn staged(&self) -> MutexGuard<'_, Vec<StagedPart>> {
         self.staged.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

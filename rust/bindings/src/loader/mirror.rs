@@ -22,7 +22,7 @@ impl Mirror {
         Self::default()
     }
 
-    /// Takes on `pieces`, where `None` is unchanged, and returns the delta for the other side.
+    /// Stores `pieces`, where `None` is unchanged, and returns the delta for the other side.
     fn update<'py>(
         &mut self,
         py: Python<'py>,

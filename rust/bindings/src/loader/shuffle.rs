@@ -10,7 +10,7 @@ use tensorkeep_transport as transport;
 use super::to_python;
 use crate::interrupt::detach_interruptibly;
 
-/// Less work than this is over before another thread could make use of the GIL.
+/// The GIL is kept for less work than this, since releasing it would gain nothing.
 const DETACHED_FROM: usize = 1 << 16;
 
 fn run<T: Send>(

@@ -12,10 +12,10 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use tensorkeep_buffer::{Buffer, fork};
 
-use super::contents::{Contents, Origin};
+use super::contents::{Origin, StorageBytes};
 use super::error;
 use super::on_device::{self, OnDevice};
-use crate::device::Place;
+use crate::device::StorageDevice;
 
 pub struct Block {
     pub id: u64,
@@ -24,7 +24,7 @@ pub struct Block {
 }
 
 struct State {
-    contents: Contents,
+    contents: StorageBytes,
     /// Each exported view holds a clone.
     exports: Arc<()>,
     turns: Vec<Claim>,
@@ -56,7 +56,7 @@ impl Drop for Turn<'_> {
 }
 
 impl Block {
-    pub fn new(contents: Contents) -> Arc<Self> {
+    pub fn new(contents: StorageBytes) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let state = State {
             contents,
@@ -75,7 +75,7 @@ impl Block {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn contents(&self) -> Contents {
+    pub fn contents(&self) -> StorageBytes {
         self.state().contents.clone()
     }
 
@@ -83,7 +83,7 @@ impl Block {
         self.state().contents.len()
     }
 
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> StorageDevice {
         self.state().contents.place()
     }
 
@@ -133,7 +133,7 @@ impl Block {
     ) -> PyResult<T> {
         let _turn = self.turn(py, false)?;
         let contents = self.contents();
-        if contents.place() == Place::Meta {
+        if contents.place() == StorageDevice::Meta {
             return Ok(T::default());
         }
         if let Some(memory) = contents.device_memory(py)? {
@@ -146,14 +146,14 @@ impl Block {
     }
 
     /// The contents, which cannot move until the returned buffer and its clones are dropped.
-    pub fn export(&self, py: Python<'_>) -> PyResult<Contents> {
+    pub fn export(&self, py: Python<'_>) -> PyResult<StorageBytes> {
         let _turn = self.turn(py, false)?;
         let state = self.state();
-        let Contents { buffer, mut origin } = state.contents.clone();
+        let StorageBytes { buffer, mut origin } = state.contents.clone();
         if let Origin::Cuda(OnDevice { memory, .. }) = &mut origin {
             *memory = memory.clone().with_guard(Arc::clone(&state.exports));
         }
-        Ok(Contents {
+        Ok(StorageBytes {
             buffer: buffer.with_guard(Arc::clone(&state.exports)),
             origin,
         })
@@ -189,12 +189,12 @@ impl Block {
 }
 
 impl Turn<'_> {
-    /// Moves the block to what `make` builds from the present contents. `action` completes "cannot".
+    /// Moves the block to what `make` builds from its contents. An error reads "cannot {action}".
     pub fn relocate(
         &self,
         py: Python<'_>,
         action: &str,
-        make: impl FnOnce(&Contents) -> PyResult<Contents>,
+        make: impl FnOnce(&StorageBytes) -> PyResult<StorageBytes>,
     ) -> PyResult<()> {
         let present = self.block.contents();
         let exported = Arc::strong_count(&self.block.state().exports) > 1;

@@ -4,12 +4,12 @@ use pyo3::exceptions::{PyNotImplementedError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use tensorkeep_kernels::{CastError, DType, parallel};
 
-use super::contents::{Contents, bulk};
+use super::contents::{StorageBytes, bulk};
 use super::exchange::as_storage;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, error};
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::dtype;
 
 impl Storage {
@@ -36,11 +36,11 @@ impl Storage {
             .filter(|len| isize::try_from(*len).is_ok());
         let len =
             len.ok_or_else(|| error::memory(py, "the result's size does not fit in 64 bits"))?;
-        let contents = if source.place() == Place::Meta {
-            Contents::zeroed(py, len, Place::Meta)?
+        let contents = if source.place() == StorageDevice::Meta {
+            StorageBytes::zeroed(py, len, StorageDevice::Meta)?
         } else {
             let (place, source) = (source.place(), source.values(py)?);
-            Contents::filled(py, len, |out| {
+            StorageBytes::filled(py, len, |out| {
                 let cast = if out.is_fresh() {
                     parallel::cast_to_fresh
                 } else {
@@ -81,7 +81,7 @@ impl Storage {
                 )));
             }
             if source.overlaps(&block.contents().buffer) {
-                source = Contents::copy_of(py, source.as_slice())?.buffer;
+                source = StorageBytes::copy_of(py, source.as_slice())?.buffer;
             }
             let source = &source.as_slice()[..count * self.dtype.size()];
             bulk(py, bytes.len(), || {

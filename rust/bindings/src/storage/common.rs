@@ -4,13 +4,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tensorkeep_kernels::parallel;
 
-use super::contents::{Contents, Origin, bulk};
+use super::contents::{Origin, StorageBytes, bulk};
 use super::exchange::borrow_contents;
 use super::on_device::transfer;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, error, scalar};
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::dtype;
 use crate::python_names as python;
 
@@ -20,7 +20,7 @@ impl Storage {
     /// A storage of `slf`'s class and dtype over `contents`.
     pub(super) fn sibling<'py>(
         slf: &Bound<'py, Self>,
-        contents: Contents,
+        contents: StorageBytes,
     ) -> PyResult<Object<'py>> {
         let untyped = UntypedStorage::create(slf.py(), contents)?;
         if slf.is_exact_instance_of::<UntypedStorage>() {
@@ -56,10 +56,10 @@ impl Storage {
             ));
         }
         turn.relocate(py, "resize the storage", |present| {
-            let resized = Contents::zeroed(py, len, present.place())?;
-            if let Place::Cuda(_) = present.place() {
+            let resized = StorageBytes::zeroed(py, len, present.place())?;
+            if let StorageDevice::Cuda(_) = present.place() {
                 let kept =
-                    |contents: &Contents| contents.clone().slice(py, 0..len.min(present.len()));
+                    |contents: &StorageBytes| contents.clone().slice(py, 0..len.min(present.len()));
                 return transfer(py, &kept(present)?, &kept(&resized)?, false).map(|()| resized);
             }
             let kept = resized.buffer.len().min(present.buffer.len());
@@ -148,7 +148,8 @@ impl Storage {
             })
         };
         check(block.len())?;
-        if let (Place::Cuda(_), _) | (Place::Cpu, Place::Cuda(_)) = (block.place(), source.place())
+        if let (StorageDevice::Cuda(_), _) | (StorageDevice::Cpu, StorageDevice::Cuda(_)) =
+            (block.place(), source.place())
         {
             let (_turn, target) = (block.turn(py, false)?, block.contents());
             check(target.len())?;
@@ -159,7 +160,7 @@ impl Storage {
             check(target.len())?;
             let mut source = source.data(py)?;
             if source.overlaps(&block.contents().buffer) {
-                source = Contents::copy_of(py, source.as_slice())?.buffer;
+                source = StorageBytes::copy_of(py, source.as_slice())?.buffer;
             }
             bulk(py, len, || parallel::copy(source.as_slice(), target))?.map_err(error::runtime)
         })?;
@@ -175,7 +176,10 @@ impl Storage {
     /// An empty storage of the same class, dtype and device.
     #[pyo3(name = "new")]
     fn empty<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        Self::sibling(slf, Contents::zeroed(slf.py(), 0, slf.get().block.place())?)
+        Self::sibling(
+            slf,
+            StorageBytes::zeroed(slf.py(), 0, slf.get().block.place())?,
+        )
     }
 
     /// Reverses the bytes of each element of `dtype` in place, and of each part of a complex one.

@@ -9,7 +9,7 @@ use tensorkeep_kernels::parallel;
 
 use super::error;
 use super::on_device::OnDevice;
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::interrupt::detach_interruptibly;
 use crate::memory::TorchAnchor;
 
@@ -35,12 +35,12 @@ pub enum Origin {
 }
 
 #[derive(Clone)]
-pub struct Contents {
+pub struct StorageBytes {
     pub buffer: Buffer,
     pub origin: Origin,
 }
 
-impl Contents {
+impl StorageBytes {
     pub fn owned(buffer: Buffer) -> Self {
         Self {
             buffer,
@@ -59,14 +59,14 @@ impl Contents {
         }
     }
 
-    pub fn zeroed(py: Python<'_>, len: usize, place: Place) -> PyResult<Self> {
+    pub fn zeroed(py: Python<'_>, len: usize, place: StorageDevice) -> PyResult<Self> {
         Ok(match place {
-            Place::Meta => Self {
+            StorageDevice::Meta => Self {
                 buffer: Buffer::default(),
                 origin: Origin::Meta { len },
             },
-            Place::Cuda(device) => Self::zeroed_on(py, device, len)?,
-            Place::Cpu => Self::owned(
+            StorageDevice::Cuda(device) => Self::zeroed_on(py, device, len)?,
+            StorageDevice::Cpu => Self::owned(
                 BufferMut::zeroed(len)
                     .map_err(|cause| error::memory(py, cause))?
                     .freeze(),
@@ -92,8 +92,8 @@ impl Contents {
     /// A copy in new, private memory on the same device.
     pub fn duplicate(self, py: Python<'_>) -> PyResult<Self> {
         match self.place() {
-            Place::Meta => Ok(self),
-            Place::Cpu => Self::copy_of(py, self.data(py)?.as_slice()),
+            StorageDevice::Meta => Ok(self),
+            StorageDevice::Cpu => Self::copy_of(py, self.data(py)?.as_slice()),
             cuda => self.delivered_to(py, cuda),
         }
     }
@@ -106,11 +106,11 @@ impl Contents {
         }
     }
 
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> StorageDevice {
         match &self.origin {
-            Origin::Meta { .. } => Place::Meta,
-            Origin::Cuda(on_device) => Place::Cuda(on_device.memory.device()),
-            _ => Place::Cpu,
+            Origin::Meta { .. } => StorageDevice::Meta,
+            Origin::Cuda(on_device) => StorageDevice::Cuda(on_device.memory.device()),
+            _ => StorageDevice::Cpu,
         }
     }
 

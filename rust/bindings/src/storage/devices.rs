@@ -5,30 +5,34 @@ use pyo3::prelude::*;
 use tensorkeep_cuda::pinned;
 use tensorkeep_kernels::parallel;
 
-use super::contents::{Contents, bulk};
+use super::contents::{StorageBytes, bulk};
 use super::on_device::transfer;
 use super::{Storage, error};
 use crate::cuda;
-use crate::device::{Device, Place};
+use crate::device::{Device, StorageDevice};
 
 type Object<'py> = Bound<'py, PyAny>;
 
 impl Storage {
     fn moved_to<'py>(
         slf: &Bound<'py, Self>,
-        place: Place,
+        place: StorageDevice,
         non_blocking: bool,
     ) -> PyResult<Object<'py>> {
         let (py, source) = (slf.py(), slf.get().block.contents());
         let target = match (source.place(), place) {
             (from, to) if from == to => return Ok(slf.clone().into_any()),
-            (Place::Meta, _) => return Err(error::no_data()),
-            (_, Place::Meta) => {
-                return Self::sibling(slf, Contents::zeroed(py, source.len(), place)?);
+            (StorageDevice::Meta, _) => return Err(error::no_data()),
+            (_, StorageDevice::Meta) => {
+                return Self::sibling(slf, StorageBytes::zeroed(py, source.len(), place)?);
             }
-            (_, Place::Cuda(device)) => Contents::allocate_on(py, device, source.len())?,
-            (Place::Cuda(device), _) if non_blocking => Contents::pinned(py, device, source.len())?,
-            _ => return Self::sibling(slf, Contents::owned(source.values(py)?)),
+            (_, StorageDevice::Cuda(device)) => {
+                StorageBytes::allocate_on(py, device, source.len())?
+            }
+            (StorageDevice::Cuda(device), _) if non_blocking => {
+                StorageBytes::pinned(py, device, source.len())?
+            }
+            _ => return Self::sibling(slf, StorageBytes::owned(source.values(py)?)),
         };
         transfer(py, &source, &target, non_blocking)?;
         Self::sibling(slf, target)
@@ -58,7 +62,7 @@ impl Storage {
 
     #[getter]
     pub(super) fn is_cuda(&self) -> bool {
-        matches!(self.block.place(), Place::Cuda(_))
+        matches!(self.block.place(), StorageDevice::Cuda(_))
     }
 
     #[getter]
@@ -77,11 +81,11 @@ impl Storage {
         device: &Object<'py>,
         non_blocking: bool,
     ) -> PyResult<Object<'py>> {
-        Self::moved_to(slf, Place::from_python(Some(device))?, non_blocking)
+        Self::moved_to(slf, StorageDevice::from_python(Some(device))?, non_blocking)
     }
 
     fn cpu<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
-        Self::moved_to(slf, Place::Cpu, false)
+        Self::moved_to(slf, StorageDevice::Cpu, false)
     }
 
     #[pyo3(signature = (device=None, non_blocking=false))]
@@ -92,7 +96,7 @@ impl Storage {
     ) -> PyResult<Object<'py>> {
         Self::moved_to(
             slf,
-            Place::Cuda(cuda_device(slf.py(), device)?),
+            StorageDevice::Cuda(cuda_device(slf.py(), device)?),
             non_blocking,
         )
     }
@@ -100,11 +104,11 @@ impl Storage {
     #[pyo3(signature = (device=None, non_blocking=false))]
     fn hpu(&self, device: Option<&Object<'_>>, non_blocking: bool) -> PyResult<()> {
         let _ = (device, non_blocking);
-        Err(Place::unsupported("hpu"))
+        Err(StorageDevice::unsupported("hpu"))
     }
 
     fn mps(&self) -> PyResult<()> {
-        Err(Place::unsupported("mps"))
+        Err(StorageDevice::unsupported("mps"))
     }
 
     /// Whether any library has pinned the memory for CUDA. Never initialises CUDA.
@@ -125,14 +129,14 @@ impl Storage {
         device: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let (py, this) = (slf.py(), slf.get());
-        if this.block.place() != Place::Cpu {
+        if this.block.place() != StorageDevice::Cpu {
             return Err(PyTypeError::new_err("only CPU memory can be pinned"));
         }
         let (device, source) = (cuda_device(py, device)?, this.block.read(py)?);
         if pinned::is_pinned(&source) {
             return Ok(slf.clone().into_any());
         }
-        let copy = Contents::pinned(py, device, source.len())?;
+        let copy = StorageBytes::pinned(py, device, source.len())?;
         // SAFETY: nothing else refers to the new memory yet.
         let target = unsafe { copy.buffer.as_mut_slice() }.unwrap_or_default();
         bulk(py, source.len(), || {

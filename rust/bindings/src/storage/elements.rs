@@ -13,7 +13,7 @@ use super::on_device;
 use super::typed::TypedStorage;
 use super::{Storage, error, scalar};
 use crate::cuda::{OrRaise, on_stream};
-use crate::device::Place;
+use crate::device::StorageDevice;
 
 /// How many elements a strided assignment writes between looks for Ctrl-C.
 const CHECKED_EVERY: usize = 1 << 16;
@@ -43,7 +43,7 @@ impl Storage {
 
     pub(super) fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Object<'py>> {
         let contents = self.block.contents();
-        let (buffer, position) = if let Place::Cuda(_) = contents.place() {
+        let (buffer, position) = if let StorageDevice::Cuda(_) = contents.place() {
             let start = self.position(index)? * self.dtype.size();
             (
                 contents
@@ -162,7 +162,7 @@ impl Storage {
             slf.get_type().fully_qualified_name()?,
             this.location()
         );
-        if this.block.place() == Place::Meta
+        if this.block.place() == StorageDevice::Meta
             || !(this.dtype.is_castable() || this.dtype.is_quantized())
         {
             return Ok(format!("...\n{summary}"));

@@ -38,7 +38,7 @@ pub fn memory(py: Python<'_>, message: impl Display) -> PyErr {
     )
 }
 
-/// `action` completes "cannot".
+/// The error "cannot {action}: {error}", of the class that suits its cause.
 pub fn system(py: Python<'_>, action: impl Display, error: io::Error) -> PyErr {
     let message = format!("cannot {action}: {error}");
     if error.kind() == io::ErrorKind::OutOfMemory {

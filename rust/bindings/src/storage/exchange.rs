@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
-use super::contents::{Contents, Origin};
+use super::contents::{Origin, StorageBytes};
 use super::cuda_exchange::hand_over;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
@@ -48,7 +48,7 @@ pub fn as_storage<'py>(obj: &Object<'py>) -> PyResult<Bound<'py, TypedStorage>> 
     if let Some(anchor) = &anchor {
         anchor.forbid_resizing(obj.py())?;
     }
-    let contents = Contents {
+    let contents = StorageBytes {
         buffer,
         origin: Origin::Borrowed(anchor.map(Arc::new)),
     };
@@ -64,20 +64,22 @@ fn borrow_from_cuda<'py>(obj: &Object<'py>, refusal: PyErr) -> PyResult<Bound<'p
 }
 
 /// The bytes of any contiguous array, for the length of one call.
-pub fn borrow_contents(obj: &Object<'_>) -> PyResult<Contents> {
-    borrow_bytes(obj).map(Contents::owned).or_else(|refusal| {
-        Ok(borrow_from_cuda(obj, refusal)?
-            .as_super()
-            .get()
-            .block
-            .contents())
-    })
+pub fn borrow_contents(obj: &Object<'_>) -> PyResult<StorageBytes> {
+    borrow_bytes(obj)
+        .map(StorageBytes::owned)
+        .or_else(|refusal| {
+            Ok(borrow_from_cuda(obj, refusal)?
+                .as_super()
+                .get()
+                .block
+                .contents())
+        })
 }
 
 /// A storage that takes over a buffer nobody else uses, and so may leave it when it moves.
 #[pyfunction]
 pub fn _adopt<'py>(buffer: &Object<'py>) -> PyResult<Bound<'py, UntypedStorage>> {
-    UntypedStorage::create(buffer.py(), Contents::owned(borrow_bytes(buffer)?))
+    UntypedStorage::create(buffer.py(), StorageBytes::owned(borrow_bytes(buffer)?))
 }
 
 impl Storage {
@@ -86,7 +88,7 @@ impl Storage {
     }
 
     /// torch writes through read-only memory, and its kernels assume alignment.
-    fn check_fit_for_torch(&self, py: Python<'_>, contents: &Contents) -> PyResult<()> {
+    fn check_fit_for_torch(&self, py: Python<'_>, contents: &StorageBytes) -> PyResult<()> {
         let (writable, address) = match contents.device_memory(py)? {
             Some(memory) => (memory.is_writable(), memory.address() as usize),
             None => (
@@ -193,7 +195,7 @@ impl Storage {
         }
         let copied = copy == Some(true) || wanted != own;
         if wanted != own {
-            contents = Contents::owned(contents.values(py)?);
+            contents = StorageBytes::owned(contents.values(py)?);
         } else if copied {
             contents = contents.duplicate(py)?;
         }

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::shared::{Access, Region, Segment};
 use tensorkeep_buffer::{Buffer, MapMode};
 
-use super::contents::{Contents, Origin};
+use super::contents::{Origin, StorageBytes};
 use super::untyped::UntypedStorage;
 use super::{Storage, error, segments};
 use crate::python_names as python;
@@ -80,19 +80,19 @@ impl UntypedStorage {
             let filename = Some(Arc::new(
                 path.as_os_str().into_pyobject(py)?.into_any().unbind(),
             ));
-            Contents {
+            StorageBytes {
                 buffer: region.buffer(),
                 origin: Origin::Shared { region, filename },
             }
         } else if len == 0 {
-            Contents {
+            StorageBytes {
                 buffer: Buffer::default(),
                 origin: Origin::Mapped,
             }
         } else {
             let buffer =
                 py.detach(|| Buffer::map_file(&File::open(&path)?, 0, len, MapMode::CopyOnWrite));
-            Contents {
+            StorageBytes {
                 buffer: buffer.map_err(failed)?,
                 origin: Origin::Mapped,
             }

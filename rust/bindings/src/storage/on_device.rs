@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use tensorkeep_buffer::{Buffer, BufferMut};
 use tensorkeep_cuda::{Device, DeviceBuffer, Stream, pinned};
 
-use super::contents::{Contents, Origin};
+use super::contents::{Origin, StorageBytes};
 use super::error;
 use crate::cuda::{FreedDetached, OrRaise, on_stream};
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::python_names as python;
 
 /// A blocking copy looks for Ctrl-C after this many bytes.
@@ -34,7 +34,7 @@ pub fn torch_extent(storage: &Bound<'_, PyAny>) -> PyResult<Extent> {
         .extract()
 }
 
-impl From<OnDevice> for Contents {
+impl From<OnDevice> for StorageBytes {
     fn from(on_device: OnDevice) -> Self {
         Self {
             buffer: Buffer::default(),
@@ -43,7 +43,7 @@ impl From<OnDevice> for Contents {
     }
 }
 
-impl Contents {
+impl StorageBytes {
     /// `len` bytes of arbitrary contents on a device.
     pub fn allocate_on(py: Python<'_>, device: Device, len: usize) -> PyResult<Self> {
         python::cuda_sharing::COLLECT.call(py, (true,))?;
@@ -106,8 +106,8 @@ impl Contents {
     }
 
     /// A copy on `place` if that is a CUDA device, and otherwise the same contents.
-    pub fn delivered_to(self, py: Python<'_>, place: Place) -> PyResult<Self> {
-        let Place::Cuda(device) = place else {
+    pub fn delivered_to(self, py: Python<'_>, place: StorageDevice) -> PyResult<Self> {
+        let StorageDevice::Cuda(device) = place else {
             return Ok(self);
         };
         let copy = Self::allocate_on(py, device, self.len())?;
@@ -196,8 +196,8 @@ pub fn edit<T>(
 /// With `non_blocking` it returns once the copy is queued, if both sides are sure to outlive it.
 pub fn transfer(
     py: Python<'_>,
-    from: &Contents,
-    to: &Contents,
+    from: &StorageBytes,
+    to: &StorageBytes,
     non_blocking: bool,
 ) -> PyResult<()> {
     let queued = non_blocking && from.outlives_copies() && to.outlives_copies();

@@ -9,7 +9,7 @@ use std::time::Instant;
 use pyo3::prelude::*;
 use tensorkeep_buffer::shared::{self, Region, Segment, SegmentId};
 
-use super::contents::Contents;
+use super::contents::StorageBytes;
 use super::error;
 use super::untyped::UntypedStorage;
 use crate::python_names as python;
@@ -141,6 +141,6 @@ impl SharedSegment {
             error::runtime(format!("the segment has no {len} bytes at offset {offset}"))
         })?;
         adopt(py, &region)?;
-        UntypedStorage::create(py, Contents::shared(region))
+        UntypedStorage::create(py, StorageBytes::shared(region))
     }
 }

@@ -9,13 +9,13 @@ use pyo3::types::PyBytes;
 use tensorkeep_buffer::shared::{Access, Draft, Region, Segment};
 use tensorkeep_kernels::{DType, Interrupted, pool};
 
-use super::contents::{Contents, Origin, bulk};
+use super::contents::{Origin, StorageBytes, bulk};
 use super::segments::{SharedSegment, adopt, sweep};
 use super::strategy::default_access;
 use super::typed::TypedStorage;
 use super::untyped::UntypedStorage;
 use super::{Storage, error, scalar};
-use crate::device::Place;
+use crate::device::StorageDevice;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -37,7 +37,7 @@ fn allocate(
     source: Option<&[u8]>,
     access: Access,
     may_pool: bool,
-) -> PyResult<Contents> {
+) -> PyResult<StorageBytes> {
     sweep(py);
     let failed = |cause| {
         error::system(
@@ -47,7 +47,7 @@ fn allocate(
         )
     };
     let contents = if may_pool && len <= Region::LARGEST_POOLED {
-        let contents = Contents::shared(Region::new(len, access).map_err(failed)?);
+        let contents = StorageBytes::shared(Region::new(len, access).map_err(failed)?);
         // SAFETY: nothing else refers to the new slot yet.
         if let Some((target, source)) = unsafe { contents.buffer.as_mut_slice() }.zip(source) {
             target.copy_from_slice(source);
@@ -67,7 +67,7 @@ fn allocate(
             .map_err(|Failure(cause)| cause)?;
             draft.finish()
         })?;
-        Contents::shared(Region::whole(segment.map_err(failed)?))
+        StorageBytes::shared(Region::whole(segment.map_err(failed)?))
     };
     contents
         .region()
@@ -94,7 +94,7 @@ fn create<'py>(
 }
 
 /// Where a shared storage's bytes start in its segment.
-fn offset(contents: &Contents, region: &Region) -> usize {
+fn offset(contents: &StorageBytes, region: &Region) -> usize {
     contents.buffer.as_ptr().addr() - region.segment().buffer().as_ptr().addr()
 }
 
@@ -121,7 +121,7 @@ impl Storage {
                 }
                 return Ok((Arc::clone(region), offset(&contents, region)));
             }
-            if contents.place() != Place::Cpu {
+            if contents.place() != StorageDevice::Cpu {
                 return Err(error::runtime("only a CPU storage can be shared"));
             }
             turn.relocate(py, "move the storage to shared memory", |present| {
@@ -223,11 +223,11 @@ impl UntypedStorage {
         size: &Object<'py>,
         device: Option<&Object<'py>>,
     ) -> PyResult<Bound<'py, Self>> {
-        match Place::from_python(device)? {
-            Place::Cpu => create(size, DType::UInt8, default_access(), true),
+        match StorageDevice::from_python(device)? {
+            StorageDevice::Cpu => create(size, DType::UInt8, default_access(), true),
             place => Self::create(
                 size.py(),
-                Contents::zeroed(size.py(), scalar::byte_len(size, DType::UInt8)?, place)?,
+                StorageBytes::zeroed(size.py(), scalar::byte_len(size, DType::UInt8)?, place)?,
             ),
         }
     }

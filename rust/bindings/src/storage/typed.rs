@@ -9,12 +9,12 @@ use pyo3::{PyTraverseError, PyVisit};
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::{DType, parallel};
 
-use super::contents::Contents;
+use super::contents::StorageBytes;
 use super::elements::run;
 use super::scalar::{self, Use};
 use super::untyped::{UntypedStorage, copy_buffer};
 use super::{Storage, error};
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::dtype::{self, PyDType};
 use crate::memory::{Borrowed, borrow};
 use crate::python_names as python;
@@ -46,10 +46,14 @@ impl TypedStorage {
     }
 }
 
-fn from_argument(argument: &Object<'_>, dtype: DType, place: Place) -> PyResult<Contents> {
+fn from_argument(
+    argument: &Object<'_>,
+    dtype: DType,
+    place: StorageDevice,
+) -> PyResult<StorageBytes> {
     let py = argument.py();
     if argument.is_instance_of::<PyInt>() || scalar::is_integer(argument) {
-        return Contents::zeroed(py, scalar::byte_len(argument, dtype)?, place);
+        return StorageBytes::zeroed(py, scalar::byte_len(argument, dtype)?, place);
     }
     let sequence = argument.cast::<PySequence>().map_err(|_| {
         PyTypeError::new_err(format!(
@@ -58,10 +62,10 @@ fn from_argument(argument: &Object<'_>, dtype: DType, place: Place) -> PyResult<
         ))
     })?;
     let bytes = scalar::encode_sequence(sequence, dtype)?;
-    if place == Place::Meta {
-        Contents::zeroed(py, bytes.len(), place)
+    if place == StorageDevice::Meta {
+        StorageBytes::zeroed(py, bytes.len(), place)
     } else {
-        Contents::copy_of(py, &bytes)?.delivered_to(py, place)
+        StorageBytes::copy_of(py, &bytes)?.delivered_to(py, place)
     }
 }
 
@@ -86,7 +90,7 @@ fn cast_array(array: &Object<'_>, to: DType) -> PyResult<Option<Buffer>> {
         return Ok(None);
     };
     let len = buffer.len() / from.size() * to.size();
-    let cast = Contents::filled(py, len, |out| {
+    let cast = StorageBytes::filled(py, len, |out| {
         parallel::cast(from, buffer.as_slice(), to, out)
     })?;
     Ok(Some(cast.buffer))
@@ -142,10 +146,10 @@ impl TypedStorage {
         let (dtype, place) = (
             dtype::from_python_or_default(dtype)
                 .map_err(|cause| error::runtime(cause.value(args.py())))?,
-            Place::from_python(device)?,
+            StorageDevice::from_python(device)?,
         );
         let contents = match args.len() {
-            0 => Contents::zeroed(args.py(), 0, place)?,
+            0 => StorageBytes::zeroed(args.py(), 0, place)?,
             1 => from_argument(&args.get_item(0)?, dtype, place)?,
             _ => {
                 return Err(error::runtime(
@@ -186,7 +190,7 @@ impl TypedStorage {
 
     fn __getitem__<'py>(slf: &Bound<'py, Self>, index: &Object<'py>) -> PyResult<Object<'py>> {
         let this = slf.as_super().get();
-        if this.block.place() == Place::Meta {
+        if this.block.place() == StorageDevice::Meta {
             Err(error::no_data())
         } else if index.is_instance_of::<PySlice>() {
             Err(error::runtime("only an UntypedStorage can be sliced"))
@@ -253,7 +257,7 @@ impl TypedStorage {
         dtype: Option<&Object<'py>>,
         device: Option<&Object<'py>>,
     ) -> PyResult<Bound<'py, Self>> {
-        if Place::from_python(device)? != Place::Cpu {
+        if StorageDevice::from_python(device)? != StorageDevice::Cpu {
             return Err(error::runtime("from_buffer makes CPU storages only"));
         }
         let dtype = dtype::from_python_or_default(dtype)?;

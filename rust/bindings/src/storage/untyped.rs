@@ -9,10 +9,10 @@ use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PySlice, PyTuple, PyType};
 use tensorkeep_kernels::{DType, parallel};
 
 use super::block::Block;
-use super::contents::Contents;
+use super::contents::StorageBytes;
 use super::elements::run;
 use super::{Storage, error, scalar};
-use crate::device::Place;
+use crate::device::StorageDevice;
 use crate::dtype;
 use crate::memory::borrow_bytes;
 use crate::python_names as python;
@@ -32,8 +32,8 @@ impl UntypedStorage {
         .add_subclass(Self)
     }
 
-    pub fn create(py: Python<'_>, contents: Contents) -> PyResult<Bound<'_, Self>> {
-        if let Place::Cuda(_) = contents.place() {
+    pub fn create(py: Python<'_>, contents: StorageBytes) -> PyResult<Bound<'_, Self>> {
+        if let StorageDevice::Cuda(_) = contents.place() {
             // `multiprocessing` learns to send it by handle.
             py.import(python::sharing::MODULE)?;
         }
@@ -63,15 +63,15 @@ fn contiguous(slice: &Bound<'_, PySlice>, len: usize) -> PyResult<PySliceIndices
     Ok(indices)
 }
 
-fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
+fn from_sequence(sequence: &Object<'_>, place: StorageDevice) -> PyResult<StorageBytes> {
     const CHECKED_EVERY: usize = 1024;
     let py = sequence.py();
     if let Some(bytes) = sequence
         .cast_exact::<PyBytes>()
         .ok()
-        .filter(|_| place != Place::Meta)
+        .filter(|_| place != StorageDevice::Meta)
     {
-        return Contents::copy_of(py, bytes.as_bytes())?.delivered_to(py, place);
+        return StorageBytes::copy_of(py, bytes.as_bytes())?.delivered_to(py, place);
     }
     let len = sequence.len().ok().filter(|_| {
         !sequence.is_instance_of::<PyDict>() && sequence.hasattr("__getitem__").unwrap_or(false)
@@ -82,12 +82,12 @@ fn from_sequence(sequence: &Object<'_>, place: Place) -> PyResult<Contents> {
             sequence.get_type()
         ))
     })?;
-    let written_on = if place == Place::Meta {
+    let written_on = if place == StorageDevice::Meta {
         place
     } else {
-        Place::Cpu
+        StorageDevice::Cpu
     };
-    let contents = Contents::zeroed(py, len, written_on)?;
+    let contents = StorageBytes::zeroed(py, len, written_on)?;
     // SAFETY: nothing else refers to the new memory yet.
     let targets = unsafe { contents.buffer.as_mut_slice() }.unwrap_or_default();
     let list = sequence.cast_exact::<PyList>().ok();
@@ -108,7 +108,7 @@ pub fn copy_buffer(
     count: i64,
     offset: i64,
     dtype: DType,
-) -> PyResult<Contents> {
+) -> PyResult<StorageBytes> {
     let py = buffer.py();
     let swapped = match byte_order {
         _ if dtype.size() == 1 => false,
@@ -161,7 +161,7 @@ pub fn copy_buffer(
     } else {
         dtype
     };
-    Contents::filled(py, bytes.len(), |out| {
+    StorageBytes::filled(py, bytes.len(), |out| {
         parallel::cast(from, bytes, dtype, out)?;
         Ok::<_, tensorkeep_kernels::CastError>(parallel::byteswap(
             out,
@@ -185,11 +185,11 @@ impl UntypedStorage {
         if let Some(donor) = _memory_of {
             return Ok(Self::over(Arc::clone(&donor.as_super().get().block)));
         }
-        let (py, place) = (args.py(), Place::from_python(device)?);
+        let (py, place) = (args.py(), StorageDevice::from_python(device)?);
         let contents = match &args.iter().chain(size).chain(sequence).collect::<Vec<_>>()[..] {
-            [] => Contents::zeroed(py, 0, place)?,
+            [] => StorageBytes::zeroed(py, 0, place)?,
             [size] if scalar::is_integer(size) => {
-                Contents::zeroed(py, scalar::byte_len(size, DType::UInt8)?, place)?
+                StorageBytes::zeroed(py, scalar::byte_len(size, DType::UInt8)?, place)?
             }
             [sequence] => from_sequence(sequence, place)?,
             _ => {
@@ -217,7 +217,7 @@ impl UntypedStorage {
     /// A byte, or for a slice a storage over the same memory.
     fn __getitem__<'py>(slf: &Bound<'py, Self>, index: &Object<'py>) -> PyResult<Object<'py>> {
         let (py, this) = (slf.py(), slf.as_super().get());
-        if this.block.place() == Place::Meta {
+        if this.block.place() == StorageDevice::Meta {
             return Err(error::no_data());
         }
         if scalar::is_integer(index) {
