@@ -1,7 +1,7 @@
 //! What every format's target does with whatever opens. Errors are fine; panics and hangs are not.
 
 use tensorkeep_buffer::Buffer;
-use tensorkeep_formats::output::{Draft, Sink};
+use tensorkeep_formats::output::{Draft, Order, Sink};
 use tensorkeep_formats::source::Span;
 use tensorkeep_formats::{
     Checkpoint, Keep, Plan, Progress, Result, Verify, bulk, open_path, open_source, torch,
@@ -13,8 +13,8 @@ const MOST_BYTES: usize = 1 << 20;
 struct Discard;
 
 impl Sink for Discard {
-    fn is_positional(&self) -> bool {
-        false
+    fn order(&self) -> Order {
+        Order::SequentialOnCaller
     }
 
     fn write_at(&self, _: u64, _: &[u8]) -> Result<()> {

@@ -68,6 +68,14 @@ class ChecksumError(CorruptCheckpointError):
     __module__ = "tensorkeep"
 
 
+class ModifiedError(CorruptCheckpointError):
+    """A file was written to after it was opened. What it holds now may well be sound."""
+
+
+class ConflictError(CheckpointError):
+    """Another writer is at work on the checkpoint, or was a moment ago. Nothing is damaged."""
+
+
 class LimitExceededError(CheckpointError):
     """The checkpoint is past a limit on nesting, counts or expansion."""
 

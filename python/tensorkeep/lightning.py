@@ -9,32 +9,28 @@ from __future__ import annotations
 import functools
 import importlib.util
 import logging
-import os
-import shutil
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 import tensorkeep.torch
-from tensorkeep import _native
-from tensorkeep._operations.files import Path, make_folder
+from tensorkeep._native import Location, SnapshotArena
+from tensorkeep._operations.locations import Path, locate
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._training import pending_mark
-from tensorkeep._training.background import Writer
+from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
 from tensorkeep._training.encoding import reconcile
 from tensorkeep._training.resumable import ResumeCheck
-from tensorkeep._values.tensor_loader import naming_errors
-from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
+from tensorkeep.data._state import end_epoch
 
 __all__ = ["CheckpointIO"]
 
 # `lightning` and `pytorch_lightning` each have their own copy of Fabric.
 _FABRICS = ("lightning.fabric", "lightning_fabric")
-_OF_THIS_PROCESS = ("_writer", "_arena", "_resume_check")
+_OF_THIS_PROCESS = ("_saver", "_resume_check")
 
 if TYPE_CHECKING or (
     "lightning_fabric" not in sys.modules and importlib.util.find_spec("lightning")
@@ -71,89 +67,64 @@ class CheckpointIO(_Plugin):
             own_dict = sys.modules[f"{fabric}.utilities.data"].AttributeDict
             self._trusted = self._trusted.with_listed([own_dict])
         self._resume_check = ResumeCheck()
-        self._writer = Writer()
-        self._arena: _native.SnapshotArena | None = None
+        self._saver = BackgroundSaver()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None
     ) -> None:
         if storage_options is not None:
             raise TypeError("tensorkeep's CheckpointIO takes no storage_options")
-        path, called = _local(path), time.monotonic()
+        target = locate(path, absolute=True)
         self.wait()
-        start = time.monotonic()
-        make_folder(os.path.dirname(path))
+        target.parent.make_folder()
         reducer = CodeRecorder(keep_numpy=True, keep_storages=True)
         format = "tk" if self._transforms else "torch"
-        saver = Saver(path, format=format, transforms=self._transforms, reducer=reducer)
+        saver = Saver(target, format=format, transforms=self._transforms, reducer=reducer)
         # Lightning's spawning launcher hands this file to another process at once.
-        may_defer = self._asynchronous and os.path.basename(path) != ".temp.ckpt"
+        may_defer = self._asynchronous and target.name != ".temp.ckpt"
         # Only rank 0 saves, and the others must not load what this is about to replace.
-        if not may_defer or (mark := pending_mark.announce(path)) is None:
+        if not may_defer or (mark := pending_mark.announce(target)) is None:
             saver.save(checkpoint)
         else:
-            with mark, naming_errors(reducer.loaders):
-                draft = saver.draft(checkpoint)
-                self._arena = self._arena or _native.SnapshotArena()
-                self._arena.snapshot(draft)
-                commit = functools.partial(self._commit, draft, path, mark.pop_all(), start)
-                self._writer.start(commit)
-            report_since("save.stall.ms", called)
+            with mark:
+                prepare = functools.partial(_prepare, saver, checkpoint, target, mark)
+                self._saver.save(prepare, copies=True, on_failure=functools.partial(_log, target))
         self._resume_check.warn_of_refusals(reducer, self._trusted.with_safe_globals())
         self._resume_check.warn_of_datasets(reducer)
-
-    def _commit(self, draft: _native.Draft, path: str, mark: ExitStack, start: float) -> str:
-        try:
-            with mark:
-                _native.commit_draft(draft, path, [], progress := _native.Progress())
-        except Exception as error:
-            # Fabric tears no plugin down, so there may be no next call to raise it.
-            logging.getLogger("tensorkeep").error("%s was not saved: %s", path, error)
-            report("save.failure", 1)
-            raise
-        report_transfer("save", progress.done, start)
-        if self._transforms:
-            report_compression(progress.done, path)
-        return path
 
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Uses only `trusted` and torch's safe globals, whatever `weights_only` says."""
-        path = _local(path)
+        source = locate(path, absolute=True)
         self.wait()
-        pending_mark.wait_for(path)
+        pending_mark.wait_for(source)
         checkpoint: dict[str, Any] = tensorkeep.torch.load(
-            path, map_location or "cpu", trusted=self._trusted, _unbuilt="refuse", **self._access
+            source, map_location or "cpu", trusted=self._trusted, _unbuilt="refuse", **self._access
         )
         _end_spent_passes(checkpoint)
         return checkpoint
 
     def remove_checkpoint(self, path: Path) -> None:
         """An old file goes only once the saves before this call are durable."""
-        path = _local(path)
-        if not self._asynchronous:
-            _remove(path)
-            return
-        earlier, self._writer = self._writer, Writer()
-
-        def remove_afterwards() -> str:
-            earlier.wait()
-            return _remove(path)
-
-        self._writer.start(remove_afterwards)
+        target = locate(path, absolute=True)
+        if self._asynchronous:
+            self._own_saver().afterwards(target.remove)
+        else:
+            target.remove()
 
     def wait(self) -> None:
         """Returns once every save so far is durable, or raises its failure."""
-        if self._writer.is_inherited:
-            self._writer, self._arena = Writer(), None
-        self._writer.wait()
+        self._own_saver().wait()
 
     def teardown(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self._arena = None
+        self._own_saver().close()
+
+    def _own_saver(self) -> BackgroundSaver:
+        """Lightning may fork the processes that it launches."""
+        if self._saver.is_inherited:
+            self._saver = BackgroundSaver()
+        return self._saver
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Lightning sends its plugins to the processes that it spawns."""
@@ -173,31 +144,22 @@ def _end_spent_passes(checkpoint: Any) -> None:
         in_batch = batches["total"]["completed"] < batches["total"]["processed"]
         if batches["is_last_batch"] and in_batch:
             for state in loop["state_dict"]["combined_loader"]:
-                if "_iterator_finished" in state:
-                    state["_iterator_finished"] = True
-                    _advance_sampler(state)
+                end_epoch(state)
 
 
-def _advance_sampler(state: dict[str, Any]) -> None:
-    """A resuming `Trainer` calls `set_epoch` only after workers have been given their indices."""
-    main = state.get("_snapshot", {}).get("_main_snapshot", state)
-    sampler = (main.get("_sampler_iter_state") or {}).get("sampler_state")
-    if isinstance(sampler, dict) and sampler.keys() == {"yielded", "epoch"}:
-        sampler["epoch"] += 1
-    elif epochs := state.get("_tensorkeep", {}).get("sampler_moments", {}).get("epochs"):
-        epochs["next"] = max(epochs.values()) + 1
+def _prepare(
+    saver: Saver, checkpoint: Any, target: Location, mark: ExitStack, arena: SnapshotArena | None
+) -> Write:
+    """The write takes over the mark, which others wait on until the file is there."""
+    write, held = prepare_file(saver, checkpoint, target, arena), mark.pop_all()
+
+    def write_and_unmark() -> Saved:
+        with held:
+            return write()
+
+    return write_and_unmark
 
 
-def _local(path: Path) -> str:
-    name = os.fsdecode(path).removeprefix("file://")
-    if "://" in name:
-        raise ValueError(f"expected a path of a mounted file system, not {name!r}")
-    return os.path.abspath(name)
-
-
-def _remove(path: str) -> str:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
-    return path
+def _log(target: Location, error: Exception) -> None:
+    """Fabric tears no plugin down, so there may be no next call to raise the error."""
+    logging.getLogger("tensorkeep").error("%s was not saved: %s", target, error)

@@ -36,7 +36,7 @@ def _rank(rank, size, store, results, function, args):
 
 
 def _launch(size, function, args):
-    for slow in ("torch._dynamo", "torch.distributed.fsdp", "tensorkeep._training.job"):
+    for slow in ("torch._dynamo", "torch.distributed.fsdp", "tensorkeep._training.job_steps"):
         importlib.import_module(slow)
     fork = multiprocessing.get_context("fork")
     failures = fork.Queue()

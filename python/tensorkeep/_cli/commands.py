@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from typing import Any
 
@@ -15,7 +14,8 @@ from tensorkeep._cli.outline import outline
 from tensorkeep._errors import printable
 from tensorkeep._operations.diff import FolderDiff, compare
 from tensorkeep._operations.folders import left_out_of
-from tensorkeep._operations.saving import FORMATS
+from tensorkeep._operations.formats import WRITABLE
+from tensorkeep._operations.locations import locate
 from tensorkeep._operations.verify import FolderReport
 from tensorkeep.transforms import Encrypt, FloatPack
 
@@ -47,7 +47,7 @@ def tensorkeep(context: click.Context) -> None:
 )
 @click.option("--drop-non-tensors", is_flag=True, help="Keep only tensors, under dotted names.")
 @click.option("--max-shard-size", metavar="SIZE", help="Write shards and an index, e.g. 5GB.")
-@click.option("--format", type=click.Choice(FORMATS), help="Override the target's suffix.")
+@click.option("--format", type=click.Choice(WRITABLE), help="Override the target's suffix.")
 @click.option("--durable/--no-durable", default=True, help="Wait for the disk (the default).")
 @click.option("--compress", is_flag=True, help="Compress a .tk target, losslessly.")
 @click.option("--encrypt", is_flag=True, help="Encrypt a .tk target with the key.")
@@ -84,8 +84,8 @@ def convert(
     with progress_bar("converting") as progress:
         tk.convert(source, target, select=select or None, _progress=progress, **options)
     seconds = time.perf_counter() - started
-    is_encoded_file = transforms and os.path.isfile(target)
-    written = os.path.getsize(target) if is_encoded_file else progress.done
+    is_encoded_file = transforms and locate(target).kind() == "file"
+    written = (locate(target).size() or 0) if is_encoded_file else progress.done
     if as_json:
         echo_json({"source": source, "target": target, "bytes": written, "seconds": seconds})
     else:

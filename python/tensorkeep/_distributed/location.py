@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.futures import Future
 
-from tensorkeep._operations.files import Path
+from tensorkeep._operations.locations import Path
 
 
 class InFolder:

@@ -19,8 +19,8 @@ from tensorkeep._distributed.metadata import check_coverage, read_metadata
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._frameworks.views import is_torch
 from tensorkeep._native import ItemReader, OpenedFile, TensorView
-from tensorkeep._operations.files import Path
 from tensorkeep._operations.filling import copy_into
+from tensorkeep._operations.locations import Path, locate
 from tensorkeep._operations.reading import access_for
 from tensorkeep._operations.saving import Saver
 from tensorkeep._operations.subclasses import is_wrapper, part_of
@@ -78,7 +78,7 @@ class Reader(InFolder, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        items = ItemReader(self._folder, self._access)
+        items = ItemReader(locate(self._folder), self._access)
         trust = self._trusted.with_safe_globals()
         objects, slices = [], []
         for request in plan.items:

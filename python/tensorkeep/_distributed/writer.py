@@ -20,13 +20,13 @@ from torch.futures import Future
 
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._errors import LimitExceededError, UnsavableValueError
+from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.views import is_torch, view_of
 from tensorkeep._native import Progress, TensorView
 from tensorkeep._operations import dcp_structure
 from tensorkeep._operations.dcp_files import METADATA, ItemWriter, Saved
 from tensorkeep._operations.dcp_structure import Notes
-from tensorkeep._operations.files import Path
-from tensorkeep._operations.reading import without_collection
+from tensorkeep._operations.locations import Path
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep.metrics._library import report, report_transfer

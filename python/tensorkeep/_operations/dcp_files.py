@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 
 from tensorkeep import _native
 from tensorkeep._errors import ChecksumError, CorruptCheckpointError
+from tensorkeep._file_objects import FileWriter
 from tensorkeep._native import Progress
-from tensorkeep._operations.files import FileWriter, make_folder
+from tensorkeep._operations.locations import locate
 from tensorkeep._pickling.reducer import Reducer
 
 METADATA = ".metadata"
@@ -68,7 +69,7 @@ class ItemWriter:
     ) -> None:
         self._transform = None
         if transforms := list(transforms):
-            from tensorkeep.transforms import Pipeline
+            from tensorkeep._transforms.built_in import Pipeline
 
             pipeline = Pipeline(transforms)
             self._transform = transforms[0] if len(transforms) == 1 else pipeline
@@ -79,7 +80,7 @@ class ItemWriter:
         self, folder: str, rank: int, values: Sequence[Any], reducer: Reducer, progress: Progress
     ) -> list[Location]:
         """Writes one rank's values into one new file."""
-        make_folder(folder)
+        locate(folder).make_folder()
         if not values:
             return []
         name = f"__{rank}_{os.urandom(6).hex()}.distcp"
@@ -87,7 +88,7 @@ class ItemWriter:
         items = [(v.data, True) if isinstance(v, Saved) else (v, False) for v in values]
         if self._transform is None:
             draft, ranges = _native.draft_items(items, reducer, self.cast)
-            draft.save(path, self._durable, progress)
+            draft.save(locate(path), self._durable, progress)
             return [Location(name, *span, []) for span in ranges]
         drafts = [_native.draft_items([item], reducer, self.cast)[0] for item in items]
         ranges = self._write_transformed(path, drafts, self._transform, progress)
@@ -108,7 +109,6 @@ class ItemWriter:
                 file.flush()
                 if self._durable:
                     os.fsync(file.fileno())
-                    _native.sync_folder(os.path.dirname(path))
             except BaseException:
                 os.unlink(path)
                 raise
@@ -127,7 +127,7 @@ class ItemWriter:
                         "and saves into it must not overlap",
                         folder,
                     )
-            draft.save(os.path.join(folder, name), self._durable, Progress())
+            draft.save(locate(folder) / name, self._durable, Progress())
             if name == METADATA:
                 remove(folder, set(filter(is_part, os.listdir(folder))) - {METADATA, *files})
 

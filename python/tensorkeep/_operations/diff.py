@@ -109,7 +109,7 @@ def compare(a: Source, b: Source, key: Any, progress: Progress, options: dict[st
         [name for name in right.values if name not in left.values],
         {name: change for name, change in changes.items() if change},
     )
-    left_out = [member.path for source in (a, b) for member in folders.left_out_of(source)]
+    left_out = [str(member.path) for source in (a, b) for member in folders.left_out_of(source)]
     if not left_out:
         return Diff(*fields)
     found = FolderDiff(*fields)

@@ -8,48 +8,29 @@ import stat
 import threading
 from typing import IO, Any
 
+from tensorkeep import _forks
 from tensorkeep._errors import CorruptCheckpointError
-from tensorkeep._native import Access, OpenedFile, sync_folder
+from tensorkeep._file_objects import check_binary
+from tensorkeep._native import Access, Location, OpenedFile
+from tensorkeep._operations.locations import Path, is_path, locate
 
-Path = str | os.PathLike[str]
 Source = Path | bytes | bytearray | memoryview | IO[bytes]
 Target = Path | IO[bytes]
 
 
 def name_of(source: Any) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source)
+    if is_path(source):
+        return str(source) if isinstance(source, Location) else os.fsdecode(source)
     name = getattr(source, "name", None) or getattr(source, "path", None)
     return name if isinstance(name, str) else f"<{type(source).__name__}>"
 
 
-def is_special(path: Path) -> bool:
-    """Whether the path is a pipe or a device, which must be streamed and never replaced."""
-    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-
-
-def make_folder(path: str) -> None:
-    """A file survives a power cut only if the folders that lead to it do."""
-    if not os.path.isdir(path):
-        parent = os.path.dirname(os.path.abspath(path))
-        make_folder(parent)
-        os.makedirs(path, exist_ok=True)
-        sync_folder(parent)
-
-
-def _check_binary(file: Any, method: str) -> None:
-    if isinstance(file, io.TextIOBase):
-        raise TypeError("the file is open in text mode; open it in binary mode")
-    if not hasattr(file, method):
-        raise TypeError(f"expected a path or a binary file object, not {type(file).__name__}")
-
-
 def open_native(source: Source, access: Access) -> tuple[OpenedFile, FileReader | None]:
-    if isinstance(source, str | os.PathLike):
-        return OpenedFile.from_path(os.fsdecode(source), access), None
+    if is_path(source):
+        return OpenedFile.from_location(locate(source), access), None
     if isinstance(source, bytes | bytearray | memoryview):
         return OpenedFile.from_memory(source, "<bytes>", access), None
-    _check_binary(source, "read")
+    check_binary(source, "read")
     seekable = getattr(source, "seekable", None)
     if not (seekable() if seekable else hasattr(source, "seek")):
         return _open_stream(source, access), None
@@ -89,16 +70,16 @@ class FileReader:
 
     def __init__(self, file: Any) -> None:
         self._file = file
-        self._locks = {os.getpid(): threading.Lock()}
+        self._generation, self._turn = _forks.generation(), _forks.ProcessLock()
         self.start: int = file.tell()
         file.seek(0, os.SEEK_END)
         self.size: int = max(file.tell() - self.start, 0)
 
-    def _lock(self) -> threading.Lock:
+    def _lock(self) -> threading.RLock:
         # A forked child shares its parent's offset or connection, and would get others' bytes.
-        if os.getpid() not in self._locks and not isinstance(self._file, io.BytesIO):
+        if _forks.generation() != self._generation and not isinstance(self._file, io.BytesIO):
             raise RuntimeError("a file object cannot be read after a fork; open it in this process")
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+        return self._turn.of_this_process()
 
     def read_at(self, offset: int, count: int) -> bytes:
         pieces = []
@@ -114,20 +95,3 @@ class FileReader:
     def leave_at(self, offset: int | None) -> None:
         """Positions the file after the checkpoint, where another may follow."""
         self._file.seek(self.start + (self.size if offset is None else offset))
-
-
-class FileWriter:
-    """Writes all of each block, to file objects that may take less."""
-
-    def __init__(self, file: Any) -> None:
-        _check_binary(file, "write")
-        self._file = file
-
-    def __call__(self, block: bytes | memoryview) -> None:
-        while block:
-            written = self._file.write(block)
-            if written is None and not isinstance(self._file, io.RawIOBase):
-                return
-            if not written:
-                raise BlockingIOError("the file object takes no more bytes")
-            block = block[written:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from tensorkeep import _native
@@ -13,6 +14,8 @@ from tensorkeep._native import TensorView
 from tensorkeep._values import flat
 from tensorkeep._values.tensor_loader import TensorLoader, naming_errors
 from tensorkeep.metrics._library import is_wanted, report_transfer
+
+_BLOCK_SIZE = 32 << 20
 
 
 def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
@@ -40,6 +43,37 @@ def copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
     return write_held((target for _, target in pairs), lambda: _copy_into(pairs, loader))
 
 
+def _blocks(view: TensorView, target: Any) -> Iterator[tuple[TensorView, Any]]:
+    """Cuts both alike, along the dimensions that take the longest steps through the file."""
+    if view.nbytes() <= _BLOCK_SIZE:
+        yield view, target
+        return
+    divisible = (dimension for dimension, size in enumerate(view.shape) if size > 1)
+    dimension = max(divisible, key=view.strides.__getitem__)
+    size = view.shape[dimension]
+    step = max(size * _BLOCK_SIZE // view.nbytes(), 1)
+    for start in range(0, size, step):
+        part = target[(*[slice(None)] * dimension, slice(start, start + step))]
+        yield from _blocks(view.narrow(dimension, start, min(step, size - start), 1), part)
+
+
+def _copy_in_blocks(view: TensorView, target: Any, loader: TensorLoader) -> None:
+    """For a destination that cannot be read into directly, such as one with gaps."""
+    with_torch = is_torch(target)
+    loader = loader.as_framework("torch" if with_torch else "numpy")
+    blocks = list(_blocks(view, target.detach() if with_torch else target))
+    if len(blocks) > 1 and loader.verify is not False:
+        # No block is a whole record, so its checksum needs a pass of its own.
+        with naming_errors([loader]):
+            _native.verify_views([view])
+        loader.verify = False
+    for part, destination in blocks:
+        if with_torch:
+            destination.copy_(loader.load([part])[0].detach())
+        else:
+            destination[...] = loader.load([part])[0]
+
+
 def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
     direct, on_cuda = [], []
     for value, target in pairs:
@@ -48,14 +82,8 @@ def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
             on_cuda.append(streamed)
         elif request := _as_contiguous(view, target):
             direct.append(request)
-        elif is_torch(target):
-            target.detach().copy_(
-                loader.as_framework("torch").load([view.arrange(list(range(target.ndim)))])[0]
-            )
         else:
-            target[...] = loader.as_framework("numpy").load(
-                [view.arrange(list(range(target.ndim)))]
-            )[0]
+            _copy_in_blocks(view.arrange(list(range(target.ndim))), target, loader)
     if tensors := [target for _, target in pairs if is_torch(target) and not target.is_inference()]:
         import torch
 

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
-from tensorkeep._native import OpenedFile
+from tensorkeep._native import Location, OpenedFile
 from tensorkeep._operations.files import Source
+from tensorkeep._operations.locations import is_path, locate
 
 
 class Member(NamedTuple):
     """`standing` is "main", "checkpoint", "ruined" or "foreign", as the formats crate judges it."""
 
     name: str
-    path: str
+    path: Location
     standing: str
 
 
 def members_of(source: Source) -> list[Member]:
     """There are none unless it is a folder. The one that opening it gives comes first."""
-    if not isinstance(source, str | os.PathLike):
+    if not is_path(source):
         return []
-    folder = os.fsdecode(source)
+    folder = locate(source)
     found = OpenedFile.all_in(folder)
-    return [Member(name, os.path.join(folder, name), standing) for name, standing in found]
+    return [Member(name, folder / name, standing) for name, standing in found]
 
 
 def left_out_of(source: Source) -> list[Member]:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-import os
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from tensorkeep._errors import CheckpointError
-from tensorkeep._forks import cached_property
+from tensorkeep._forks import cached_property, without_collection
 from tensorkeep._frameworks.placing import Place, place_for
 from tensorkeep._native import Access, OpenedFile
 from tensorkeep._operations.casting import watching_overflow
-from tensorkeep._operations.files import Path, Source, name_of, open_native
+from tensorkeep._operations.files import Source, name_of, open_native
+from tensorkeep._operations.locations import Path, locate
 from tensorkeep._pickling import unbuilt
 from tensorkeep._pickling.builder import Builder
 from tensorkeep._pickling.trust import NO_TRUST, Trust, Trusted
@@ -142,18 +141,6 @@ def _lazy_tree(opened: OpenedFile, loader: TensorLoader) -> Any:
         return build_tree(opened, loader, NO_TRUST, leaves)
 
 
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Making many objects that all survive would set off one useless collection after another."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def build_tree(opened: OpenedFile, loader: TensorLoader, trust: Trust, leaves: list[Any]) -> Any:
     return Builder(opened, loader, trust).build(leaves)
 
@@ -238,7 +225,7 @@ def load_distributed_checkpoint(folder: Path, **options: Any) -> Any:
 
     Takes the options of `load`.
     """
-    if os.path.isfile(folder):
+    if locate(folder).kind() == "file":
         raise NotADirectoryError(
             f"a distributed checkpoint is a folder, and {name_of(folder)!r} is a file"
         )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkeep import _native
 from tensorkeep._errors import UnsavableValueError
-from tensorkeep._native import Draft, Progress
+from tensorkeep._file_objects import FileWriter
+from tensorkeep._native import Draft, Location, Progress
 from tensorkeep._operations import dcp_export, shards
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.dcp_files import ItemWriter
-from tensorkeep._operations.files import FileWriter, Target, is_special, name_of
+from tensorkeep._operations.files import Target, name_of
+from tensorkeep._operations.formats import FORMATS, WRITABLE, by_suffix
+from tensorkeep._operations.locations import is_path, locate
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import flat
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.tensor_loader import TensorLoader, float_dtype, naming_errors
-from tensorkeep.metrics._library import report, report_compression, report_transfer
-
-FORMATS = ("torch", "safetensors", "tk", "dcp")
+from tensorkeep.metrics._library import is_wanted, report, report_compression, report_transfer
 
 
 def save(
@@ -77,12 +78,16 @@ class Saver:
         reducer: Reducer | None = None,
     ) -> None:
         self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
-        self._target = target if self._shard_size is None else shards.set_path(target, format)
+        self._target = locate(target) if is_path(target) else target
+        if self._shard_size is not None:
+            if not isinstance(self._target, Location):
+                raise TypeError("a sharded set is several files, so its target must be a path")
+            self._target = shards.file_for(self._target, format)
         self.format = format or _format_of(self._target, transforms)
-        if self.format not in FORMATS:
-            raise ValueError(f"format must be one of {FORMATS}, not {self.format!r}")
+        if self.format not in WRITABLE:
+            raise ValueError(f"format must be one of {WRITABLE}, not {self.format!r}")
         self._chain = _chain_of(transforms) if self.format == "tk" else None
-        if transforms and self.format not in ("tk", "dcp"):
+        if transforms and not FORMATS[self.format].takes_transforms:
             raise ValueError(f"the {self.format} format takes no transforms; save a .tk file")
         if self._chain and self._chain.is_encrypted and self._shard_size is not None:
             raise ValueError("a sharded set cannot be encrypted: its index would show the names")
@@ -93,7 +98,7 @@ class Saver:
         self._loaders: set[TensorLoader] = self._reducer.loaders
         self._progress = progress or Progress()
         self._items = ItemWriter(transforms, durable, self._cast) if self.format == "dcp" else None
-        if self._items and (max_shard_size or not isinstance(target, str | os.PathLike)):
+        if self._items and (max_shard_size or not is_path(target)):
             raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
 
     def save(self, tree: Any) -> None:
@@ -104,38 +109,49 @@ class Saver:
             report("save.failure", 1)
             raise
         report_transfer("save", nbytes := self._progress.done - before, start)
-        if self._chain and self._shard_size is None and isinstance(self._target, str | os.PathLike):
-            report_compression(nbytes, self._target)
+        report_compression(nbytes, self.stored_size())
+
+    def stored_size(self) -> int | None:
+        """The size of the saved file, if it went through transforms and a metric handler cares."""
+        is_one_file = isinstance(self._target, Location) and self._shard_size is None
+        if self._chain and is_one_file and is_wanted():
+            with contextlib.suppress(OSError):
+                return self._target.size()  # type: ignore[union-attr]
+        return None
+
+    def naming_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Adds the tensor's name to an error about a lazy tensor that is being saved."""
+        return naming_errors(self._loaders)
 
     def save_unreported(self, tree: Any) -> None:
         """For a part of a larger piece of work, which has metrics of its own."""
         try:
             with (
-                naming_errors(self._loaders),
+                self.naming_errors(),
                 watching_overflow(self._cast, lambda: flat.leaves(tree)),
             ):
                 if self._items:
                     folder = name_of(self._target)
+                    _native.check_not_shadowed(locate(folder), ".metadata")
                     dcp_export.export(tree, folder, self._items, self._reducer, self._progress)
-                elif self._shard_size is None:
-                    self._write(self.draft(tree))
+                elif self._shard_size is not None and isinstance(self._target, Location):
+                    self._write_set(tree, self._target, self._shard_size)
                 else:
-                    self._write_set(tree, self._shard_size)
+                    self._write(self.draft(tree))
         except UnsavableValueError as error:
             error.file = name_of(self._target)
             raise
 
     def draft(self, tree: Any) -> Draft:
         """The file, ready to write. It still refers to the tree's own memory."""
-        if self._chain:
-            items = list(self.metadata.items())
-            return Draft.tk(tree, self._reducer, items, self._cast, self._chain)
-        if self.format == "torch":
-            return Draft.torch(tree, self._reducer, list(self.metadata.items()), self._cast)
-        # transformers looks for this entry.
-        metadata = self.metadata | {"format": self.metadata.get("format", "pt")}
-        tensors = self._flatten(tree, "safetensors")
-        return Draft.safetensors(list(tensors.items()), list(metadata.items()), self._cast)
+        metadata = self.metadata
+        if FORMATS[self.format].is_flat:
+            tree = self._flatten(tree, self.format)
+            # transformers looks for this entry.
+            metadata = metadata | {"format": metadata.get("format", "pt")}
+        return Draft(
+            self.format, tree, self._reducer, list(metadata.items()), self._cast, self._chain
+        )
 
     def _flatten(self, tree: Any, holder: str) -> dict[str, _native.TensorView]:
         values = flat.leaves(tree)
@@ -147,31 +163,28 @@ class Saver:
 
     def _write(self, draft: Draft) -> None:
         target = self._target
-        if not isinstance(target, str | os.PathLike):
+        if not isinstance(target, Location):
             draft.stream(FileWriter(target), self._progress)
             if flush := getattr(target, "flush", None):
                 flush()
-        elif is_special(target):
-            with open(target, "wb") as file:
+        elif target.is_local and target.kind() == "special":
+            # A pipe or a device is streamed into, and never replaced.
+            with open(str(target), "wb") as file:
                 draft.stream(FileWriter(file), self._progress)
         else:
-            draft.save(os.fsdecode(target), self._durable, self._progress)
+            draft.save(target, self._durable, self._progress)
 
-    def _write_set(self, tree: Any, shard_size: int) -> None:
+    def _write_set(self, tree: Any, target: Location, shard_size: int) -> None:
         tensors = self._flatten(tree, "a sharded set")
         sizes = {name: view.nbytes(self._cast) for name, view in tensors.items()}
         groups = shards.partition(sizes, shard_size)
         drafts = [(group, self.draft({name: tensors[name] for name in group})) for group in groups]
-        path = name_of(self._target)
-        with shards.folder_for(path):
-            Draft.save_set(drafts, path, sum(sizes.values()), self._durable, self._progress)
+        Draft.save_set(drafts, target, sum(sizes.values()), self._durable, self._progress)
 
 
 def _format_of(target: Target, transforms: Sequence[Any]) -> str:
     name = name_of(target).lower()
-    if name.endswith(".tk") or (transforms and name.startswith("<")):
-        return "tk"
-    return "safetensors" if name.endswith(".safetensors") else "torch"
+    return by_suffix(name) or ("tk" if transforms and name.startswith("<") else "torch")
 
 
 def _chain_of(transforms: Sequence[Any]) -> _native.Chain:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
-from collections.abc import Iterator
 
-from tensorkeep._operations.files import Target, make_folder
+from tensorkeep import _native
+from tensorkeep._native import Location
+from tensorkeep._operations import formats
 
-_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".tk")
+_INDEX_SUFFIX = ".index.json"
 
 
 def parse_size(size: int | str) -> int:
@@ -25,21 +24,15 @@ def parse_size(size: int | str) -> int:
     )
 
 
-def set_path(target: Target, format: str | None) -> str:
+def file_for(target: Location, format: str | None) -> Location:
     """The one file that the set stands for. In a folder it gets the customary name."""
-    if not isinstance(target, str | os.PathLike):
-        raise TypeError("a sharded set is several files, so its target must be a path")
-    path = os.fsdecode(target).removesuffix(".index.json")
-    if path.endswith(_FILE_SUFFIXES) and not os.path.isdir(path):
-        return path
-    if format != "torch":
-        return os.path.join(path, f"model.{format or 'safetensors'}")
-    for preferred in ("model.safetensors", "model.safetensors.index.json"):
-        if os.path.exists(os.path.join(path, preferred)):
-            raise FileExistsError(
-                f"readers of {path} would prefer its {preferred}; remove that first"
-            )
-    return os.path.join(path, "pytorch_model.bin")
+    name = target.name.removesuffix(_INDEX_SUFFIX)
+    is_named_as_file = formats.by_suffix(name) and not str(target).endswith("/")
+    if is_named_as_file and (file := target.parent / name).kind() != "folder":
+        return file
+    name = "pytorch_model.bin" if format == "torch" else f"model.{format or 'safetensors'}"
+    _native.check_not_shadowed(target, name + _INDEX_SUFFIX)
+    return target / name
 
 
 def partition(sizes: dict[str, int], limit: int) -> list[list[str]]:
@@ -53,19 +46,3 @@ def partition(sizes: dict[str, int], limit: int) -> list[list[str]]:
         groups[-1].append(name)
         used += size
     return groups
-
-
-@contextlib.contextmanager
-def folder_for(path: str) -> Iterator[None]:
-    """Creates the set's folder if need be, and removes it again if the save fails."""
-    folder = os.path.dirname(os.path.abspath(path))
-    if os.path.isdir(folder):
-        yield
-        return
-    make_folder(folder)
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
-        raise

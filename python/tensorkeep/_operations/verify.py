@@ -19,6 +19,7 @@ from tensorkeep._native import Progress
 from tensorkeep._operations import folders
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
+from tensorkeep._operations.formats import FORMATS
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling.trust import Trusted
 from tensorkeep.metrics._library import report_if_checksum
@@ -35,8 +36,7 @@ class VerifyReport(NamedTuple):
     @property
     def has_checksums(self) -> bool:
         """Whether every byte of tensor data was held against a checksum."""
-        never = self.format in ("safetensors", "legacy", "tar", "pickle")
-        return not never and self.unchecked_bytes == 0
+        return FORMATS[self.format].has_checksums and self.unchecked_bytes == 0
 
     def __str__(self) -> str:
         summary = f"{self.format}, {self.tensors} tensors"
@@ -111,7 +111,7 @@ def _verify_folder(
                 raise
             cause = error.cause if isinstance(error, CheckpointError) else str(error)
             if standing == "ruined" and type(error) is UnsupportedFormatError:
-                damaged[name] = CorruptCheckpointError(cause, path)
+                damaged[name] = CorruptCheckpointError(cause, str(path))
             else:
                 skipped[name] = cause
                 warn(printable(f"verify did not check {path}: {cause}"))

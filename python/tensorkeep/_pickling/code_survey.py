@@ -53,5 +53,5 @@ def code_in(value: Any) -> dict[str, Any]:
     """The classes and functions that a file of this value would name, by their names there."""
     surveyor = _Surveyor(keep_numpy=True, keep_storages=True)
     with contextlib.suppress(UnsavableValueError):
-        _native.Draft.torch(value, surveyor, [], None)
+        _native.Draft("torch", value, surveyor)
     return {".".join(name): code for name, code in surveyor.named.items()}

@@ -1,74 +1,117 @@
-"""Runs one write at a time in the background, and lets no failure go unseen."""
+"""Saves in two halves: a quick copy now, and the writing on another thread."""
 
 from __future__ import annotations
 
-import os
+import logging
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from tensorkeep import _native
-from tensorkeep._training import step_folders
-from tensorkeep._training.folder import Folder
-from tensorkeep._training.retention import Retention
-from tensorkeep.metrics._library import report, report_compression, report_transfer
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from tensorkeep import _forks, _native
+from tensorkeep._native import Location, SnapshotArena
+from tensorkeep._operations.saving import Saver
+from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
 
 
-class Pending(NamedTuple):
-    """A step whose snapshot is taken. `score` is NaN for none, and `start` is monotonic."""
+class Saved(NamedTuple):
+    """A save that is durable. `stored` is its size after the transforms, if it had any."""
 
-    draft: _native.Draft
     path: str
-    step: int
-    score: float
-    start: float
+    nbytes: int
+    stored: int | None = None
+    # The errors of removing older checkpoints.
+    leftovers: Sequence[BaseException] = ()
 
-    def commit(self, folder: Folder, retention: Retention) -> str:
-        """Writes, syncs and prunes in one native call, which never needs the GIL."""
+
+Write = Callable[[], Saved]
+# Given an arena, it copies the state there. Given None, its `Write` reads the live state.
+Prepare = Callable[[SnapshotArena | None], Write]
+
+
+def prepare_file(
+    saver: Saver,
+    tree: Any,
+    target: Location,
+    arena: SnapshotArena | None,
+    obsolete: Callable[[], list[str]] = list,
+) -> Write:
+    """The save of one file. `obsolete` names the files beside it that are then to be removed."""
+    with saver.naming_errors():
+        draft = saver.draft(tree)
+        if arena is not None:
+            arena.snapshot(draft)
+
+    def write() -> Saved:
         progress = _native.Progress()
-        try:
-            obsolete = retention.obsolete(folder.files(), self.step, self.score)
-            folders = set(filter(os.path.isdir, obsolete))
-            files = [path for path in obsolete if path not in folders]
-            leftovers = _native.commit_draft(self.draft, self.path, files, progress)
-            leftovers += step_folders.remove(folders)
-        except Exception as error:
-            error.add_note(f"The checkpoint of step {self.step} was not saved.")
-            report("save.failure", 1)
-            raise
-        report_transfer("save", progress.done, self.start)
-        if self.path.endswith(".tk"):
-            report_compression(progress.done, self.path)
-        for leftover in leftovers:
-            import logging
+        with saver.naming_errors():
+            # One native call writes, syncs and prunes. In the background it never needs the GIL.
+            leftovers = _native.commit_draft(draft, target, obsolete(), arena is None, progress)
+        return Saved(str(target), progress.done, saver.stored_size(), leftovers)
 
-            logging.getLogger("tensorkeep").warning("an old checkpoint stays: %s", leftover)
-        return self.path
+    return write
 
 
-class Writer:
+class BackgroundSaver:
+    """Runs one write at a time, reuses the memory of the copy, and lets no failure go unseen."""
+
     def __init__(self) -> None:
+        self._arena: SnapshotArena | None = None
         self._pending: Future[str] | None = None
         self._writing_thread: int | None = None
-        self._process = os.getpid()
+        self._turn = _forks.ProcessLock()
+        self._is_saving = False
+        self._generation = _forks.generation()
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this is a forked child, which has neither the thread nor the snapshot."""
-        return os.getpid() != self._process
+        """Whether this is a forked child, which has neither the thread nor the copy."""
+        return _forks.generation() != self._generation
 
-    def start(self, write: Callable[[], str]) -> Future[str]:
-        """Call `wait` first."""
-        from concurrent.futures import Future
+    def save(
+        self, prepare: Prepare, *, copies: bool, on_failure: Callable[[Exception], None]
+    ) -> Future[str]:
+        """Waits for the save before, and starts this one. Unless it `copies`, it finishes too."""
+        called = time.monotonic()
+        with self._turn.of_this_process():
+            # A signal handler may save in the middle of another save, which is using the arena.
+            was_saving, self._is_saving = self._is_saving, True
+            try:
+                self.wait()
+                start = time.monotonic()
+                if copies and not was_saving:
+                    self._arena = self._arena or SnapshotArena()
+                    write = prepare(self._arena)
+                    future = self._start(lambda: _reported(write, start, on_failure))
+                else:
+                    future = Future()
+                    future.set_result(_reported(prepare(None), start, on_failure))
+            finally:
+                self._is_saving = was_saving
+        if copies:
+            report_since("save.stall.ms", called)
+        return future
 
+    def afterwards(self, work: Callable[[], None]) -> None:
+        """Does `work` in the background, once the pending save has succeeded."""
+        earlier = self._pending
+
+        def run() -> str:
+            path = "" if earlier is None else earlier.result()
+            work()
+            return path
+
+        self._start(run)
+
+    def _start(self, write: Callable[[], str]) -> Future[str]:
         future: Future[str] = Future()
         future.set_running_or_notify_cancel()
 
         def run() -> None:
             self._writing_thread = threading.get_ident()
+            # A loader's worker may be forked at any moment, and must hold none of our files.
+            _native.keep_reads_private(True)
             try:
                 path = write()
             except BaseException as error:
@@ -77,6 +120,8 @@ class Writer:
             else:
                 self._writing_thread = None
                 future.set_result(path)
+            finally:
+                _native.keep_reads_private(False)
 
         try:
             # Exit waits for a thread that is no daemon, in a `multiprocessing` child too.
@@ -85,12 +130,12 @@ class Writer:
             run()
         self._pending = future
         if not threading.main_thread().is_alive():
-            # It is past that point: this is an `atexit` function, say.
+            # Exit no longer waits for new threads, as in an `atexit` function.
             self.wait()
         return future
 
     def wait(self) -> None:
-        """Raises the pending write's failure, once."""
+        """Returns once the pending write is over. Raises its failure, once."""
         # A garbage collection can run a finalizer, and so this, on the writing thread itself.
         is_own_thread = self._writing_thread == threading.get_ident()
         if (pending := self._pending) is None or self.is_inherited or is_own_thread:
@@ -100,3 +145,24 @@ class Writer:
             self._pending = None
         if error is not None:
             raise error
+
+    def close(self) -> None:
+        """Waits, and frees the memory of the copy."""
+        try:
+            self.wait()
+        finally:
+            self._arena = None
+
+
+def _reported(write: Write, start: float, on_failure: Callable[[Exception], None]) -> str:
+    try:
+        saved = write()
+    except Exception as error:
+        on_failure(error)
+        report("save.failure", 1)
+        raise
+    report_transfer("save", saved.nbytes, start)
+    report_compression(saved.nbytes, saved.stored)
+    for leftover in saved.leftovers:
+        logging.getLogger("tensorkeep").warning("an old checkpoint stays: %s", leftover)
+    return saved.path

@@ -3,54 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import math
 import operator
 import os
-import sys
-import time
-import warnings
 import weakref
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
-from tensorkeep import _native
-from tensorkeep._errors import (
-    CheckpointError,
-    CorruptCheckpointError,
-    MismatchError,
-)
+from tensorkeep._errors import warn
 from tensorkeep._forks import ProcessLock
-from tensorkeep._frameworks.generators import restore_globals
+from tensorkeep._native import NewStepFolder, SnapshotArena
+from tensorkeep._operations.locations import locate
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.saving import Saver
-from tensorkeep._pickling.code_survey import code_in
+from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.trust import Trust, Trusted
-from tensorkeep._training import capture, file_reading, step_folders
-from tensorkeep._training.background import Pending, Writer
+from tensorkeep._training import capture, fallback, restoring, step_folders
+from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
 from tensorkeep._training.encoding import reconcile
-from tensorkeep._training.folder import Folder, StepFile
-from tensorkeep._training.restore import Restoration
-from tensorkeep._training.resumable import ResumeCheck
+from tensorkeep._training.ranks import Ranks, is_in_group
+from tensorkeep._training.resumable import LiveTrust
 from tensorkeep._training.retention import Retention
+from tensorkeep._training.run import Run, Step, step_name
 from tensorkeep._training.termination import TerminationFlag
-from tensorkeep._values.tensor_loader import naming_errors
-from tensorkeep.metrics._library import report_since
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-    from tensorkeep._training.job import Job
 
 
 class Checkpointer:
     """Saves a training run's state into `directory` in the background, and resumes from it.
 
     keep: how many of the latest steps stay. None keeps all.
-    keep_every: steps that are multiples of it stay too.
-    keep_best, best: so do this many steps with the lowest ("min") or highest ("max") `score`.
-    transforms, key: write `.tk` files through them, encrypted with the key.
+    keep_every: also keep the steps that are multiples of this.
+    keep_best: also keep this many steps with the best `score`.
+    best: whether the lowest ("min") or the highest ("max") score is the best.
+    snapshot: with "copy", `save` returns once the state is copied. With "none" it holds no copy,
+        and returns once the state is written.
+    transforms, key: write `.tk` files through the transforms, encrypted with the key.
     registry, trusted: as for `tensorkeep.open`.
     handle_sigterm: SIGTERM sets `stop_requested` instead of ending the process.
     read_only: for reading beside a run that is writing.
@@ -68,6 +59,7 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_best: int = 0,
         best: Literal["min", "max"] = "min",
+        snapshot: Literal["copy", "none"] = "copy",
         transforms: Sequence[Any] = (),
         key: bytes | None = None,
         registry: Any = None,
@@ -76,127 +68,160 @@ class Checkpointer:
         read_only: bool = False,
         distributed: bool = True,
     ) -> None:
-        self._folder = Folder(directory)
+        if snapshot not in ("copy", "none"):
+            raise ValueError(f"snapshot must be 'copy' or 'none', not {snapshot!r}")
+        self._run = Run(locate(directory, absolute=True))
+        self._copies = snapshot == "copy"
         self._transforms, self._access = reconcile(transforms, key, registry)
-        self._suffix = ".tk" if self._transforms else ".pt"
-        self._trusted = Trust.of(trusted)
-        self._resume_check = ResumeCheck()
-        self._initial_code: list[Any] | None = None
-        read_metadata = functools.partial(_metadata, **self._access)
-        self._retention = Retention(keep, keep_every, keep_best, best, read_metadata)
+        self._trust = LiveTrust(Trust.of(trusted))
+        read_metadata = functools.partial(_metadata, self._run, self._access)
+        self._retention = Retention(self._run, keep, keep_every, keep_best, best, read_metadata)
         self._read_only = read_only
         self._distributed = distributed
-        # It holds the job once one has begun, and is shared with the finalizer.
-        self._jobs: list[Job] = []
-        self._arena: _native.SnapshotArena | None = _native.SnapshotArena()
-        self._writer = Writer()
+        # It has the job's ranks once they have met, and is shared with the finalizer.
+        self._group: list[Ranks] = []
+        self._claimed_by: bool | None = None
+        self._saver = BackgroundSaver()
         self._turn = ProcessLock()
+        self._is_restoring = False
         self._has_saved = False
         self._last_score: dict[int, float] = {}
         self._termination = TerminationFlag() if handle_sigterm else None
         # This also runs when the interpreter exits, and then prints an unseen failure.
         self._finish = weakref.finalize(
-            self, _finish, self._writer, self._folder, self._termination, self._jobs
+            self, _finish, self._saver, self._run, self._termination, self._group
         )
+        self._is_closed = False
 
     @property
     def stop_requested(self) -> bool:
         """Whether SIGTERM has arrived, at any rank of a job. Needs `handle_sigterm=True`."""
-        if self._termination is None:
-            return False
-        job = self._job()
-        return job.ranks.any(self._termination.is_set) if job else self._termination.is_set
+        return self._termination is not None and self._ranks().any(self._termination.is_set)
 
-    def _job(self) -> Job | None:
-        """None outside a process group."""
-        if not self._jobs and self._arena is not None and self._is_in_group():
-            self._jobs.append(self._new_job(alone=False))
-        return self._jobs[0] if self._jobs else None
-
-    def _is_in_group(self) -> bool:
-        group = sys.modules.get("torch.distributed") if self._distributed else None
-        return bool(group and group.is_available() and group.is_initialized())
-
-    def _new_job(self, *, alone: bool) -> Job:
-        from tensorkeep._training.job import Job
-
-        return Job(self._folder, self._retention, alone=alone)
+    def _ranks(self) -> Ranks:
+        """The program may start its process group after it has made the Checkpointer."""
+        if not self._group and not self._is_closed and self._distributed and is_in_group():
+            self._group.append(_group_ranks())
+        return self._group[0] if self._group else Ranks()
 
     def save(
         self, step: int, state: Mapping[Any, Any], *, score: SupportsFloat | None = None
     ) -> Future[str]:
-        """Copies `state` and the global generators, and returns while the copy is being written.
+        """Saves `state` and the global generators as `step`.
 
-        The future gives the file's path once it is durable. The call first waits for the save
+        The future gives the step's path once it is durable. The call first waits for the save
         before it, and raises that one's failure.
         """
-        called = time.monotonic()
         step = _checked_step(step)
         if not isinstance(state, Mapping):
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
         metadata = {capture.VERSION_KEY: str(capture.VERSION), capture.STEP_KEY: str(step)}
-        # A last save before stopping often repeats the step, which must not cost it its place.
+        # A last save before stopping often repeats the step, which must not lose its score.
         score = self._last_score.get(step) if score is None else float(score)
         self._last_score = {} if score is None else {step: score}
         if score is not None:
             metadata[capture.SCORE_KEY] = repr(score)
-        path = self._folder.path_for(step, self._suffix)
         with self._turn.of_this_process():
-            arena = self._become_writer()
-            self._writer.wait()
-            start = time.monotonic()
-            self._warn_of_later_steps(step)
-            if job := self._job():
-                future = job.save(step, state, metadata, self._transforms, self._writer)
-                report_since("save.stall.ms", called)
-                return future
-            reducer = capture.TypeRecorder()
-            saver = Saver(path, transforms=self._transforms, metadata=metadata, reducer=reducer)
-            with naming_errors(reducer.loaders):
-                draft = saver.draft(capture.capture(state, reducer))
-                arena.snapshot(draft)
-            pending = Pending(draft, path, step, math.nan if score is None else score, start)
-            commit = functools.partial(pending.commit, self._folder, self._retention)
-            future = self._writer.start(commit)
-            self._check_resume(state, reducer)
-        report_since("save.stall.ms", called)
+            if self._is_restoring:
+                raise RuntimeError("the state is half restored, so a signal handler cannot save it")
+            ranks = self._become_writer()
+            prepare_step = self._prepare_folder if ranks.is_group else self._prepare_file
+            recorders: list[CodeRecorder] = []
+
+            def prepare(arena: SnapshotArena | None) -> Write:
+                self._warn_of_later_steps(step)
+                write, recorder = prepare_step(step, state, metadata, arena)
+                recorders.append(recorder)
+                return write
+
+            note = f"The checkpoint of step {step} was not saved."
+            future = self._saver.save(
+                prepare, copies=self._copies, on_failure=lambda error: error.add_note(note)
+            )
+            self._trust.check_resume(state, recorders[0])
         return future
 
-    def _trust_with(self, objects: list[Any], values: list[Any]) -> Trust:
-        return self._trusted.with_safe_globals().with_live(
-            values, lambda: capture.states_of(objects)
-        )
+    def _prepare_file(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metadata: dict[str, str],
+        arena: SnapshotArena | None,
+    ) -> tuple[Write, CodeRecorder]:
+        """A lone process writes a step as one file."""
+        target, reducer = self._run.for_writing / self._name_of(step), capture.TypeRecorder()
+        saver = Saver(target, transforms=self._transforms, metadata=metadata, reducer=reducer)
+        obsolete = functools.partial(self._retention.obsolete, step, _score_in(metadata))
+        return prepare_file(
+            saver, capture.capture(state, reducer), target, arena, obsolete
+        ), reducer
 
-    def _check_resume(self, state: Mapping[Any, Any], saved: capture.TypeRecorder) -> None:
-        """A resume starts from the values that this run gave to `restore`, not from today's."""
-        objects, values = capture.split(state)
-        trust = self._trust_with(
-            objects, values if self._initial_code is None else self._initial_code
-        )
-        self._resume_check.warn_of_refusals(saved, trust)
-        self._resume_check.warn_of_datasets(saved)
-        self._resume_check.warn_of_copies(saved)
+    def _prepare_folder(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metadata: dict[str, str],
+        arena: SnapshotArena | None,
+    ) -> tuple[Write, CodeRecorder]:
+        """The ranks of a group write a step as a folder, which rank 0 begins and commits."""
+        from tensorkeep._training import job_steps
 
-    def _become_writer(self) -> _native.SnapshotArena:
-        if self._arena is None:
+        ranks, task, name = self._ranks(), f"save step {step}", self._name_of(step)
+        run, retention, transforms = self._run, self._retention, self._transforms
+        try:
+            snapshot = job_steps.take_snapshot(state, arena)
+        except Exception as error:
+            # The other ranks are waiting to hear of this save.
+            ranks.fail(task, error)
+
+        def write() -> Saved:
+            begun: list[NewStepFolder] = []
+            leftovers: list[BaseException] = []
+
+            def begin() -> str:
+                begun.append(NewStepFolder(run.for_writing / name))
+                return begun[0].name
+
+            def commit() -> None:
+                leftovers.extend(begun[0].commit(retention.obsolete(step, _score_in(metadata))))
+
+            try:
+                folder = run.for_writing / ranks.on_first(task, begin)
+                nbytes, stored = job_steps.write(snapshot, folder, ranks, metadata, transforms)
+                ranks.on_first("commit", commit)
+            finally:
+                for unfinished in begun:
+                    unfinished.abandon()
+            return Saved(str(run.folder / name), nbytes, stored, leftovers)
+
+        return write, snapshot.code
+
+    def _name_of(self, step: int) -> str:
+        is_folder = self._group or (self._distributed and is_in_group())
+        return step_name(step, "" if is_folder else ".tk" if self._transforms else ".pt")
+
+    def _become_writer(self) -> Ranks:
+        if self._is_closed:
             raise ValueError("the Checkpointer is closed")
         if self._read_only:
             raise ValueError("the Checkpointer is read-only")
-        if self._writer.is_inherited:
+        if self._saver.is_inherited:
             raise RuntimeError("a Checkpointer saves only in the process that created it")
-        (self._job() or self._folder).claim()
-        return self._arena
+        ranks = self._ranks()
+        if self._claimed_by != ranks.is_group:
+            ranks.on_first("open the folder", self._run.claim)
+            self._claimed_by = ranks.is_group
+        return ranks
 
-    def _warn_of_later_steps(self, step: int) -> None:
+    def _warn_of_later_steps(self, number: int) -> None:
         if self._has_saved:
             return
         self._has_saved = True
-        sound = set(self._folder.files()) - self._retention.damaged
-        if sound and (latest := max(sound)).step > step:
-            warnings.warn(
-                f"saving step {step}, but a restore will prefer {latest.path} until it is removed",
-                stacklevel=3,
-            )
+        later = (step for step in reversed(self._run.candidates()) if step.number > number)
+        sound = (step for step in later if step not in self._retention.damaged)
+        if latest := next(filter(self._run.is_step, sound), None):
+            path = self._run.folder / latest.name
+            warn(f"saving step {number}, but a restore will prefer {path} until it is removed")
 
     def restore(
         self,
@@ -213,91 +238,74 @@ class Checkpointer:
         """
         if not isinstance(state, MutableMapping):
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
-        with self._turn.of_this_process():
-            self._writer.wait()
+        with self._turn.of_this_process(), self._ranks_for_reading() as ranks:
+            self._saver.wait()
             step = None if step is None else _checked_step(step)
             self._last_score = {}
-            objects, values = capture.split(state)
-            if self._initial_code is None:
-                self._initial_code = list(code_in(values).values())
-            trust = self._trust_with(objects, values)
-            options = {"trusted": trust, **self._access}
-            if self._arena is not None and (job := self._job()):
-                return job.restore(state, step, strict, generators, options)
-            in_group = self._is_in_group()
-            if in_group or any(os.path.isdir(file.path) for file in self._folder.files()):
-                with contextlib.closing(self._new_job(alone=not in_group)) as job:
-                    return job.restore(state, step, strict, generators, options)
-            found = self._read_newest(step, trust)
-        if found is None:
-            return None
-        file, saved, generator_states = found
-        try:
-            restoration = Restoration(state, saved, strict)
-        except MismatchError as error:
-            error.file = file.path
-            raise
-        restoration.apply()
-        if generators:
-            restore_globals(generator_states)
-        return file.step
+            options = {"trusted": self._trust.for_restoring(state), **self._access}
+            # It runs only once a step is found, since `state_dict()` may change a fresh object.
+            survey = functools.cache(
+                lambda: ranks.each("list tensors", lambda: restoring.survey(state, ranks))
+            )
 
-    def _read_newest(self, step: int | None, trust: Trust) -> tuple[StepFile, Any, Any] | None:
-        failures: dict[StepFile, Exception] = {}
-        # The folder is listed anew each time, since its writer may be another process.
-        while untried := [
-            file
-            for file in self._folder.files()
-            if file not in failures and step in (None, file.step)
-        ]:
-            file = untried[-1]
+            def read(found: Step) -> restoring.Plan:
+                source = self._run.folder / found.name
+                return restoring.prepare(
+                    source,
+                    found.is_folder,
+                    state,
+                    survey(),
+                    ranks,
+                    strict=strict,
+                    generators=generators,
+                    **options,
+                )
+
+            found = fallback.read_newest(self._run, ranks, step, read, self._retention.damaged)
+            if found is None:
+                return None
+            self._is_restoring = True
             try:
-                contents = file_reading.read(file.path, trusted=trust, **self._access)
-            except (CheckpointError, OSError) as error:
-                if isinstance(error, FileNotFoundError) and not os.path.lexists(file.path):
-                    continue
-                if step is not None or not file_reading.is_damage(error):
-                    raise
-                failures[file] = error.with_traceback(None)
-                continue
-            for skipped, cause in failures.items():
-                warnings.warn(f"resuming step {file.step}: {cause}", stacklevel=3)
-                if not isinstance(cause, OSError | file_reading.ForeignFileError):
-                    self._retention.damaged.add(skipped)
-            return file, *contents
-        if step is not None:
-            raise FileNotFoundError(errno.ENOENT, "no checkpoint of this step", self.path(step))
-        if failures:
-            newest = next(iter(failures.values()))
-            summary = f"none of its {len(failures)} checkpoints can be read; the newest: {newest}"
-            raise CorruptCheckpointError(summary, self._folder.path) from newest
-        return None
+                ranks.each("load the state", found[1].apply)
+            finally:
+                self._is_restoring = False
+            return found[0].number
+
+    @contextlib.contextmanager
+    def _ranks_for_reading(self) -> Iterator[Ranks]:
+        """A closed Checkpointer still restores. A job's ranks then meet for that one call."""
+        if not self._is_closed:
+            yield self._ranks()
+            return
+        ranks = _group_ranks() if self._distributed and is_in_group() else Ranks()
+        try:
+            yield ranks
+        finally:
+            ranks.leave()
 
     def wait(self) -> None:
         """Returns once the pending save is durable, or raises its failure."""
-        self._writer.wait()
+        self._saver.wait()
 
     def steps(self) -> list[int]:
-        """The steps on disk, oldest first. Call `wait` first to count a pending save."""
-        return sorted({file.step for file in self._folder.files()})
+        """The steps that are saved, oldest first. Call `wait` first to count a pending save."""
+        return sorted({step.number for step in self._run.newest_first()})
 
     def best_step(self) -> int | None:
-        """The step on disk with the best `score`, if any has one."""
-        return self._retention.best_step(self._folder.files())
+        """The saved step with the best `score`, if any has one."""
+        return self._retention.best_step()
 
     def path(self, step: int) -> str:
-        """Where the step's file is, or would be."""
-        step = _checked_step(step)
-        existing = [file.path for file in self._folder.files() if file.step == step]
-        suffix = "" if self._jobs or self._is_in_group() else self._suffix
-        return existing[-1] if existing else self._folder.path_for(step, suffix)
+        """Where the step's file or folder is, or would be."""
+        existing = next(self._run.newest_first(step := _checked_step(step)), None)
+        return str(self._run.folder / (existing.name if existing else self._name_of(step)))
 
     def close(self) -> None:
-        """Waits as `wait` does, and gives up the folder, the arena and SIGTERM."""
+        """Waits as `wait` does, and gives up the folder, the copy's memory and SIGTERM."""
         try:
             self.wait()
         finally:
-            self._arena = None
+            self._is_closed = True
             self._finish()
 
     def __enter__(self) -> Self:
@@ -309,25 +317,35 @@ class Checkpointer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Checkpointer {self._folder.path!r}>"
+        return f"<Checkpointer {str(self._run.folder)!r}>"
+
+
+def _group_ranks() -> Ranks:
+    from tensorkeep._training.group_ranks import GroupRanks
+
+    return GroupRanks()
 
 
 def _finish(
-    writer: Writer, folder: Folder, termination: TerminationFlag | None, jobs: list[Job]
+    saver: BackgroundSaver, run: Run, termination: TerminationFlag | None, group: list[Ranks]
 ) -> None:
     try:
-        writer.wait()
+        saver.close()
     finally:
-        folder.release()
-        if jobs and not writer.is_inherited:
-            jobs[0].close()
+        run.release()
+        if group and not saver.is_inherited:
+            group[0].leave()
         if termination is not None:
             termination.uninstall()
 
 
-def _metadata(path: str, **access: Any) -> dict[str, str]:
-    with Checkpoint(path, **access) as checkpoint:
-        return step_folders.metadata_of(checkpoint) if os.path.isdir(path) else checkpoint.metadata
+def _metadata(run: Run, access: dict[str, Any], step: Step) -> dict[str, str]:
+    with Checkpoint(run.folder / step.name, **access) as checkpoint:
+        return step_folders.metadata_of(checkpoint) if step.is_folder else checkpoint.metadata
+
+
+def _score_in(metadata: Mapping[str, str]) -> float:
+    return float(metadata.get(capture.SCORE_KEY, math.nan))
 
 
 def _checked_step(step: int) -> int:

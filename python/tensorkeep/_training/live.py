@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from tensorkeep._frameworks import generators
 from tensorkeep._training.capture import as_stateful, members
+from tensorkeep._training.optimizers import parameters_of
 from tensorkeep._values import names
 
 
@@ -51,24 +52,38 @@ def buffer_addresses(value: Any) -> set[int]:
     return {buffer.data_ptr() for buffer in dense}
 
 
-def templates_of(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    return {key: names.fold(value, None, _template_of) for key, value in state.items()}
+class Templates(NamedTuple):
+    """`entries` has the live tensors, at the keys where a checkpoint has theirs.
 
-
-def _template_of(value: Any, _context: None) -> Any:
-    """The live tensors, at the keys where a checkpoint has theirs.
-
-    A fresh optimizer has no state, so each parameter stands for all of its own.
+    `state_dicts` has what each stateful object gave, by the object's id.
     """
+
+    entries: dict[Any, Any]
+    state_dicts: dict[int, Any]
+
+
+def templates_of(state: Mapping[Any, Any]) -> Templates:
+    state_dicts: dict[int, Any] = {}
+    entries = {key: names.fold(value, state_dicts, _template_of) for key, value in state.items()}
+    return Templates(entries, state_dicts)
+
+
+def _template_of(value: Any, state_dicts: dict[int, Any]) -> Any:
     if isinstance(value, torch.optim.Optimizer):
-        parameters = [parameter for group in value.param_groups for parameter in group["params"]]
-        return {"state": dict(enumerate(parameters))}
+        # A fresh optimizer has no state, so each parameter stands for all of its own.
+        return {"state": dict(enumerate(parameters_of(value)))}
     if (stateful := as_stateful(value)) is not None:
         # Asking a loader for its state would start it.
-        return None if is_bound_to_rank(value) else stateful.state_dict()
+        if is_bound_to_rank(value):
+            return None
+        if isinstance(stateful, torch.nn.Module):
+            state_dicts[id(stateful)] = stateful.state_dict(keep_vars=True)
+        else:
+            state_dicts[id(stateful)] = stateful.state_dict()
+        return state_dicts[id(stateful)]
     if not (inside := members(value)):
         return value
     return names.Branch(
-        ((member, None) for member in inside.values()),
+        ((member, state_dicts) for member in inside.values()),
         lambda templates: dict(zip(inside, templates, strict=True)),
     )

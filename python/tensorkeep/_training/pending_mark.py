@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import os
 
-from tensorkeep._training import locks
+from tensorkeep._native import Location
 
 
-def _mark_of(path: str) -> str:
-    folder, name = os.path.split(os.path.realpath(path))
-    return os.path.join(folder, f".{name}.pending")
+def _mark_of(file: Location) -> Location:
+    file = file.resolve()
+    return file.parent / f".{file.name}.pending"
 
 
-def announce(path: str) -> contextlib.ExitStack | None:
-    """Holds up `wait_for(path)` until the result is exited. None if that cannot be done."""
-    mark = _mark_of(path)
+def announce(file: Location) -> contextlib.ExitStack | None:
+    """Holds up `wait_for(file)` until the result is exited. None if the store has no locks."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-        file = locks.open_lock(mark, "a")
-        undo.callback(locks.release, file)
+        mark = _mark_of(file)
+        if (lock := mark.lock(exclusive=True)) is not None:
+            undo.callback(lock.release)
         undo.callback(_remove, mark)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        return undo.pop_all()
+        return None if lock is None else undo.pop_all()
     return None
 
 
-def wait_for(path: str) -> None:
+def wait_for(file: Location) -> None:
     """The mark of a killed process is not locked, and so holds nobody up."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-        file = locks.open_lock(_mark_of(path), "r")
-        undo.callback(locks.release, file)
-        fcntl.flock(file, fcntl.LOCK_SH)
-
-
-def _remove(mark: str) -> None:
     with contextlib.suppress(OSError):
-        os.unlink(mark)
+        _mark_of(file).lock(exclusive=False)
+
+
+def _remove(mark: Location) -> None:
+    with contextlib.suppress(OSError):
+        mark.remove()

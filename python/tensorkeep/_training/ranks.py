@@ -1,47 +1,40 @@
-"""Lets the ranks of a job act as one: each step succeeds on all of them or fails on all."""
+"""Lets the ranks of a job act as one: each task succeeds on all of them or fails on all."""
 
 from __future__ import annotations
 
-import contextlib
-import pickle
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import torch
-import torch.distributed as dist
-
-from tensorkeep._errors import CheckpointError
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
 
-class _Failure(NamedTuple):
-    kind: type[CheckpointError]
-    cause: str
-
-    @classmethod
-    def of(cls, rank: int, error: BaseException) -> _Failure:
-        if isinstance(error, CheckpointError):
-            return cls(type(error), f"on rank {rank}: {error}")
-        return cls(CheckpointError, f"on rank {rank}: {type(error).__name__}: {error}")
-
-    @classmethod
-    def lost(cls, rank: int, error: RuntimeError) -> _Failure:
-        return cls(CheckpointError, f"rank {rank} has died, left or timed out: {error}")
+def is_in_group() -> bool:
+    """Whether the program has started `torch.distributed`."""
+    group = sys.modules.get("torch.distributed")
+    return bool(group and group.is_available() and group.is_initialized())
 
 
 class Ranks:
-    """A gloo group apart from the training's, whose collectives a background thread would upset.
+    """A job of one rank, which is what a lone process is. `GroupRanks` is a job of any size."""
 
-    Rank 0 talks to each rank separately. In a collective, a death is an error only to the dead
-    rank's neighbours, and the rest go on waiting.
-    """
+    rank = 0
+    size = 1
+    is_group = False
 
-    def __init__(self, *, alone: bool) -> None:
-        self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
-        self._group: Any = None
-        if self.size > 1:
-            self._group = dist.new_group(backend="gloo", timeout=_timeout_of_training())
+    def scatter(
+        self, task: str, work: Callable[[], Any], share: Callable[[list[Any]], list[T]]
+    ) -> T:
+        """Every rank does `work`. Rank 0 makes one share for each rank from all of the results."""
+        return share([work()])[0]
+
+    def decide(self, task: str, work: Callable[[], Any], decide: Callable[[list[Any]], T]) -> T:
+        """Every rank does `work`, and gets what rank 0 makes of all of the results."""
+        return self.scatter(task, work, lambda results: [decide(results)] * self.size)
+
+    def on_first(self, task: str, work: Callable[[], T]) -> T:
+        """Rank 0 does `work` once all ranks are here, and every rank gets the result."""
+        return self.decide(task, lambda: None, lambda _: work())
 
     def each(self, task: str, work: Callable[[], T]) -> T:
         """This rank's result, once the work has succeeded on every rank."""
@@ -49,45 +42,8 @@ class Ranks:
         self.decide(task, lambda: results.append(work()), lambda _: None)
         return results[0]
 
-    def decide(self, task: str, work: Callable[[], Any], decide: Callable[[list[Any]], T]) -> T:
-        """What rank 0 makes of all ranks' results."""
-        return self.deal(task, work, lambda results: [decide(results)] * self.size)
-
-    def deal(self, task: str, work: Callable[[], Any], deal: Callable[[list[Any]], list[T]]) -> T:
-        """This rank's part of what rank 0 makes of all ranks' results."""
-        errors: list[BaseException] = []
-
-        def attempt(call: Callable[..., Any], *args: Any) -> Any:
-            try:
-                return call(*args)
-            except BaseException as error:
-                errors.append(error)
-                return _Failure.of(self.rank, error)
-
-        result = attempt(work)
-        if self.rank == 0:
-            results = [result, *(self._result_of(rank, task) for rank in range(1, self.size))]
-            failure = next((found for found in results if isinstance(found, _Failure)), None)
-            parts = failure or attempt(deal, results)
-            answer, *others = [parts] * self.size if isinstance(parts, _Failure) else parts
-            for rank, part in enumerate(others, 1):
-                # A rank that is lost now is missed in the next step.
-                with contextlib.suppress(RuntimeError):
-                    self._send(part, rank)
-        else:
-            try:
-                self._send((task, result), 0)
-                answer = self._receive(0)
-            except RuntimeError as error:
-                answer = _Failure.lost(0, error)
-        if errors:
-            raise errors.pop()
-        if isinstance(answer, _Failure):
-            raise answer.kind(answer.cause)
-        return answer  # type: ignore[no-any-return]
-
     def fail(self, task: str, error: Exception) -> NoReturn:
-        """Raises `error` here, and fails the step on the other ranks."""
+        """Raises `error` here, and fails the task on the other ranks."""
 
         def work() -> None:
             raise error
@@ -96,50 +52,8 @@ class Ranks:
         raise error
 
     def any(self, flag: bool) -> bool:
-        """Whether the flag is set on some rank. It may overlap another thread's step."""
-        if self._group is None:
-            return flag
-        count = torch.tensor([int(flag)], device="cpu")
-        try:
-            self._group.allreduce([count]).wait()
-        except RuntimeError as error:
-            raise CheckpointError(f"a rank has died, left or timed out: {error}") from error
-        return bool(count)
-
-    def _result_of(self, rank: int, task: str) -> Any:
-        try:
-            their_task, result = self._receive(rank)
-        except RuntimeError as error:
-            return _Failure.lost(rank, error)
-        if their_task != task:
-            cause = f"rank 0 is to {task}, but rank {rank} to {their_task}"
-            return _Failure(CheckpointError, f"all ranks must make the same calls: {cause}")
-        return result
-
-    def _send(self, value: Any, rank: int) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(data)], device="cpu"), data):
-            self._group.send([tensor], rank, 0).wait()
-
-    def _receive(self, rank: int) -> Any:
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._group.recv([size], rank, 0).wait()
-        data = bytearray(int(size))
-        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
-        return pickle.loads(data)
+        """Whether the flag is set on some rank. It may overlap another thread's task."""
+        return flag
 
     def leave(self) -> None:
-        """Closes the connections, so that a rank that still counts on this one gets an error."""
-        group, self._group = self._group, None
-        if group is not None and dist.is_initialized():
-            # It is gone already if the program has started torch.distributed anew.
-            with contextlib.suppress(ValueError):
-                dist.destroy_process_group(group)
-
-
-def _timeout_of_training() -> Any:
-    """None stands for torch's default."""
-    world: Any = dist.group.WORLD
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
-        return world._get_backend(world._device_types[0]).options._timeout
-    return None
+        """Ends this rank's part in the job."""

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from tensorkeep._errors import MismatchError
 from tensorkeep._operations.subclasses import is_wrapper, region_of, shards_of
 from tensorkeep._training import live
 from tensorkeep._training.capture import OWN_ENTRY
-from tensorkeep._training.snapshot import is_container
+from tensorkeep._training.shard_regions import shard_region
+from tensorkeep._training.unread import Sharding, Unread, is_unread, load_within
 from tensorkeep._values import names
+from tensorkeep._values.containers import with_members
+from tensorkeep._values.lazy import LazyTensor
 
 Region = tuple[slice, ...]
 # Reads a region of a named tensor. It gives all that was saved if that is one rank's own part.
-Read = Callable[[str, Region], torch.Tensor]
+Read = Callable[[str, Region], Any]
+
+_BUILT_IN_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, tuple)
 
 
 class Resharder:
@@ -39,30 +44,32 @@ class Resharder:
         template, name, is_state = context
         if _is_reference(saved):
             return self._referred(saved[1], template, is_state)
-        if isinstance(template, DTensor) and (type(saved) is torch.Tensor or is_wrapper(saved)):
+        if isinstance(template, DTensor) and _can_be_cut(saved):
             note = {"name": name, "shape": tuple(saved.shape)}
             return self._place(note, template, is_state, functools.partial(cut, name, saved))
-        if not is_container(saved) or saved in self._plain_values:
+        if not _is_container(saved) or saved in self._plain_values:
             return saved
         is_state = isinstance(template, torch.Tensor)
-        inside = dict(_pairs(template)) if is_container(template) else {}
+        inside = dict(_pairs(template)) if _is_container(template) else {}
         members = (
             (member, (template if is_state else inside.get(key), _named(name, key), is_state))
             for key, member in _pairs(saved)
         )
-        return names.Branch(members, functools.partial(names.with_members, saved))
+        return names.Branch(members, functools.partial(_rebuilt, saved))
 
     def _referred(self, note: dict[str, Any], template: Any, is_state: bool) -> Any:
         if note["alias"] not in self._built:
             tensor = self._place(
                 note, template, is_state, lambda region: self._read(note["name"], region)
             )
-            if note["is_numpy"]:
+            if note["is_numpy"] and type(tensor) is Unread:
+                tensor.loader = tensor.loader.as_framework("numpy")
+            elif note["is_numpy"]:
                 tensor = tensor.numpy()
             elif note["is_parameter"]:
-                tensor = torch.nn.Parameter(tensor, note["requires_grad"])
+                tensor = _then(tensor, lambda data: torch.nn.Parameter(data, note["requires_grad"]))
             elif note["requires_grad"]:
-                tensor.requires_grad_()
+                tensor = _then(tensor, lambda data: data.requires_grad_())
             self._built[note["alias"]] = tensor
         return self._built[note["alias"]]
 
@@ -75,13 +82,21 @@ class Resharder:
             return _checked(read(()), shape, note)
         mesh, placements = sharding
         if mesh.get_coordinate() is None:
-            local = torch.empty(0, dtype=read((slice(0),) * min(len(shape), 1)).dtype)
+            local: Any = torch.empty(0, dtype=read((slice(0),) * min(len(shape), 1)).dtype)
         else:
-            sizes, offsets = compute_local_shape_and_global_offset(shape, mesh, placements)
-            region = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
-            local = _checked(read(region), torch.Size(sizes), note).contiguous()
-        stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+            region = shard_region(shape, mesh.shape, mesh.get_coordinate(), placements)
+            sizes = [part.stop - part.start for part in region]
+            local = _checked(read(region), torch.Size(sizes), note)
+        if type(local) is Unread:
+            local.sharding = Sharding(mesh, tuple(placements), tuple(shape))
+
+        def distributed(part: Any) -> DTensor:
+            stride = torch.empty(shape, device="meta").stride()
+            return DTensor.from_local(
+                part.contiguous(), mesh, placements, shape=shape, stride=stride
+            )
+
+        return _then(local, distributed)
 
     def _sharding(self, note: dict[str, Any], template: Any, is_state: bool) -> Any:
         """A mesh and placements, or None for a whole tensor."""
@@ -110,10 +125,37 @@ class Resharder:
         return alike[0], _placements(split, alike[0])
 
 
+def _can_be_cut(saved: Any) -> bool:
+    is_bare = is_unread(saved, "torch") and not saved.finishers
+    return is_bare or type(saved) is torch.Tensor or is_wrapper(saved)
+
+
 def cut(name: str, saved: Any, region: Region) -> Any:
-    """A region of a tensor, which may be lazy or the shards of a wrapper subclass."""
+    """A region of a tensor, which stays unread if it was, or of a wrapper subclass's shards."""
+    if type(saved) is Unread:
+        saved = LazyTensor._of(saved.view, saved.loader)
     shards = shards_of(saved)
-    return saved[region] if shards is None else region_of(shards, region, name)
+    part = saved[region] if shards is None else region_of(shards, region, name)
+    return Unread(part._view, part._loader, is_part=True) if type(part) is LazyTensor else part
+
+
+def _then(tensor: Any, finish: Callable[[Any], Any]) -> Any:
+    """Applies `finish` now, or for an unread tensor when it is loaded."""
+    if type(tensor) is not Unread:
+        return finish(tensor)
+    tensor.finishers += (finish,)
+    return tensor
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict) or type(value) in (list, tuple)
+
+
+def _rebuilt(container: Any, members: list[Any]) -> Any:
+    if type(container) not in _BUILT_IN_CONTAINERS:
+        # A dict of the user's own class gets real tensors.
+        load_within(members)
+    return with_members(container, members)
 
 
 def _named(name: str, key: Any) -> str:

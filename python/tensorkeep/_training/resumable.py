@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorkeep._errors import UntrustedWarning, warn
 from tensorkeep._frameworks.views import is_instance, is_module
 from tensorkeep._pickling import built_in_names, unbuilt
-from tensorkeep._pickling.code_survey import CodeRecorder
+from tensorkeep._pickling.code_survey import CodeRecorder, code_in
 from tensorkeep._pickling.trust import Trust
+from tensorkeep._training import capture
 from tensorkeep._values.opaque import qualified_name
 from tensorkeep._values.trees import is_stateful
 
@@ -49,6 +50,33 @@ class ResumeCheck:
         new = [cls for cls in saved.pickled if (cls, is_wanted) not in self._checked]
         self._checked.update((cls, is_wanted) for cls in new)
         return ", a ".join(qualified_name(cls) for cls in new if is_wanted(saved.pickled[cls]))
+
+
+class LiveTrust:
+    """What a restore may use: what the caller named, and the classes of the live state."""
+
+    def __init__(self, named: Trust) -> None:
+        self._named = named
+        self._check = ResumeCheck()
+        # The classes and functions of the plain values that the run began with.
+        self._initial_code: list[Any] | None = None
+
+    def for_restoring(self, state: Mapping[Any, Any]) -> Trust:
+        objects, values = capture.split(state)
+        if self._initial_code is None:
+            self._initial_code = list(code_in(values).values())
+        return self._with(objects, values)
+
+    def check_resume(self, state: Mapping[Any, Any], saved: CodeRecorder) -> None:
+        """A resume starts from the values that this run gave to `restore`, not from today's."""
+        objects, values = capture.split(state)
+        initial = values if self._initial_code is None else self._initial_code
+        self._check.warn_of_refusals(saved, self._with(objects, initial))
+        self._check.warn_of_datasets(saved)
+        self._check.warn_of_copies(saved)
+
+    def _with(self, objects: list[Any], values: list[Any]) -> Trust:
+        return self._named.with_safe_globals().with_live(values, lambda: capture.states_of(objects))
 
 
 def _is_refused(module: str, name: str, saved: CodeRecorder, trust: Trust) -> bool:

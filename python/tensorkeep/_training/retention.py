@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._errors import CheckpointError
 from tensorkeep._training.capture import SCORE_KEY, VERSION_KEY
-from tensorkeep._training.folder import StepFile
+from tensorkeep._training.damage import Finding, finding_of
+from tensorkeep._training.run import Run, Step
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -19,66 +20,82 @@ def _count(name: str, value: Any, least: int) -> int:
 
 
 class Retention:
-    """`read_metadata` gives a file's metadata, which says whether it is ours and has its score."""
+    """`read_metadata` gives a step's metadata, which says whether it is ours and has its score."""
 
     def __init__(
         self,
+        run: Run,
         keep: int | None,
         keep_every: int | None,
         keep_best: int,
         best: str,
-        read_metadata: Callable[[str], Mapping[str, str]],
+        read_metadata: Callable[[Step], Mapping[str, str]],
     ) -> None:
         if best not in ("min", "max"):
             raise ValueError(f"best must be 'min' or 'max', not {best!r}")
+        self._run = run
         self._keep = None if keep is None else _count("keep", keep, 1)
         self._every = None if keep_every is None else _count("keep_every", keep_every, 1)
         self._keep_best = _count("keep_best", keep_best, 0)
         self._sign = 1 if best == "min" else -1
         self._read_metadata = read_metadata
-        self._scores: dict[StepFile, float] = {}
-        # They take no place from a sound checkpoint.
-        self.damaged: set[StepFile] = set()
+        self._scores: dict[Step, float] = {}
+        # Damaged steps do not count toward `keep`.
+        self.damaged: set[Step] = set()
 
-    def _sound(self, files: Iterable[StepFile]) -> dict[StepFile, float]:
-        """The files that are known to be ours, with their scores. NaN stands for none."""
-        scores = {}
-        for file in files:
+    def _score(self, step: Step) -> float | None:
+        """None unless the step is known to be ours and sound. NaN if it has no score."""
+        if step not in self._scores and step not in self.damaged and self._run.is_step(step):
             try:
-                if file in self._scores:
-                    scores[file] = self._scores[file]
-                elif VERSION_KEY in (metadata := self._read_metadata(file.path)):
-                    scores[file] = float(metadata.get(SCORE_KEY, "nan"))
-            except CorruptCheckpointError:
-                self.damaged.add(file)
-            except (CheckpointError, OSError, ValueError):
-                continue
-        self._scores = scores
-        return {file: score for file, score in scores.items() if file not in self.damaged}
+                if VERSION_KEY in (metadata := self._read_metadata(step)):
+                    self._scores[step] = float(metadata.get(SCORE_KEY, "nan"))
+            except (CheckpointError, OSError, ValueError) as error:
+                if finding_of(error) is Finding.DAMAGED:
+                    self.damaged.add(step)
+        return None if step in self.damaged else self._scores.get(step)
 
-    def _best_first(self, scores: Mapping[int, float]) -> list[int]:
-        scored = (step for step, score in scores.items() if not math.isnan(score))
-        return sorted(scored, key=lambda step: (self._sign * scores[step], step))
+    def _best_first(self, steps: list[Step], new: Mapping[int, float]) -> list[int]:
+        known = {step.number: self._score(step) for step in steps} | dict(new)
+        ranked = (
+            (self._sign * score, number)
+            for number, score in known.items()
+            if score is not None and not math.isnan(score)
+        )
+        return [number for _, number in sorted(ranked)]
 
-    def best_step(self, files: Iterable[StepFile]) -> int | None:
-        scores = {file.step: score for file, score in self._sound(files).items()}
-        return next(iter(self._best_first(scores)), None)
+    def best_step(self) -> int | None:
+        return next(iter(self._best_first(self._run.candidates(), {})), None)
 
-    def obsolete(self, files: list[StepFile], step: int, score: float) -> list[str]:
-        """What may go once `step` is durable. Later steps, from before a rewind, are left alone."""
-        same = [file for file in files if file.step == step]
-        earlier = [file for file in files if file.step < step and self._keep is not None]
-        sound = self._sound(earlier + same)
-        replaced = [file.path for file in same if file in sound or file in self.damaged]
-        if self._keep is None:
-            return replaced
-        scores = {file.step: score for file, score in sound.items()} | {step: score}
-        kept = {*sorted(scores)[-self._keep :], *self._best_first(scores)[: self._keep_best]}
-        oldest_recent = sorted(scores)[-self._keep :][0]
-        return replaced + [
-            file.path
-            for file in earlier
-            if file.step not in kept
-            and not (self._every and file.step % self._every == 0)
-            and (file in sound or (file in self.damaged and file.step < oldest_recent))
+    def obsolete(self, number: int, score: float) -> list[str]:
+        """What may go once step `number` is durable. Later steps, from before a rewind, stay.
+
+        It reads no step that would stay whatever it holds, so a long run costs no more.
+        """
+        steps = self._run.candidates()
+        same = [step for step in steps if step.number == number]
+        doomed = [step for step in same if self._score(step) is not None or step in self.damaged]
+        if self._keep is not None:
+            doomed += self._expired([step for step in steps if step.number < number], number, score)
+        # A folder in a bucket has no version, so what is known of one that is saved again must go.
+        lasting = set(steps).difference(same)
+        self._scores = {step: known for step, known in self._scores.items() if step in lasting}
+        self.damaged = self.damaged.difference(step for step in same if not step.version)
+        return [step.name for step in doomed]
+
+    def _expired(self, earlier: list[Step], number: int, score: float) -> list[Step]:
+        recent = {number}
+        for step in reversed(earlier):
+            if len(recent) != self._keep and self._score(step) is not None:
+                recent.add(step.number)
+        best = self._best_first(earlier, {number: score}) if self._keep_best else []
+        kept = recent.union(best[: self._keep_best])
+        return [
+            step
+            for step in earlier
+            if step.number not in kept
+            and not (self._every and step.number % self._every == 0)
+            and (
+                self._score(step) is not None
+                or (step in self.damaged and step.number < min(recent))
+            )
         ]

@@ -16,15 +16,9 @@ Each holds a file of the single-process format.
 
 from __future__ import annotations
 
-import os
-import re
-import shutil
-from collections.abc import Iterable
 from typing import Any
 
-from tensorkeep import _native
 from tensorkeep._errors import CorruptCheckpointError
-from tensorkeep._operations import dcp_files
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._training.capture import OWN_ENTRY
 from tensorkeep._training.file_reading import ForeignFileError
@@ -36,8 +30,6 @@ KeyPath = tuple[str | int, ...]
 MANIFEST = (OWN_ENTRY, "manifest")
 INDEX = (OWN_ENTRY, "index")
 GENERATORS = (OWN_ENTRY, "generators")
-
-_UNFINISHED = re.compile(r"\.step-[0-9]+\.unfinished")
 
 
 def dotted(path: KeyPath) -> str:
@@ -62,52 +54,3 @@ def metadata_of(checkpoint: Checkpoint) -> dict[str, str]:
     """What a step's file has as its metadata."""
     metadata: dict[str, str] = manifest_of(checkpoint)["metadata"]
     return metadata
-
-
-def unfinished(path: str) -> str:
-    """Where a step is while it is written or removed, so that a visible one is always whole."""
-    parent, name = os.path.split(path)
-    return os.path.join(parent, f".{name}.unfinished")
-
-
-def may_be_step(path: str) -> bool:
-    """A folder of other files may share a step's name. An empty one may have been a step."""
-    try:
-        names = os.listdir(path)
-    except OSError:
-        return os.path.isdir(path)
-    return not names or any(map(dcp_files.is_part, names))
-
-
-def remove(paths: Iterable[str]) -> list[OSError]:
-    """Removes steps, be they folders or files. Returns the errors."""
-    errors = []
-    for path in paths:
-        try:
-            if os.path.isdir(path) and not os.path.islink(path):
-                _remove_folder(path)
-            else:
-                os.unlink(path)
-        except OSError as error:
-            errors.append(error)
-    return errors
-
-
-def _remove_folder(path: str) -> None:
-    names = os.listdir(path)
-    ours = list(filter(dcp_files.is_part, names))
-    if len(ours) < len(names):
-        # What the user has put beside the step stays. `.metadata` sorts first.
-        for name in sorted(ours):
-            os.unlink(os.path.join(path, name))
-        return
-    shutil.rmtree(unfinished(path), ignore_errors=True)
-    os.rename(path, unfinished(path))
-    _native.sync_folder(os.path.dirname(path))
-    shutil.rmtree(unfinished(path))
-
-
-def sweep(folder: str) -> None:
-    """Removes what killed jobs left. No save into the folder may be running."""
-    for name in filter(_UNFINISHED.fullmatch, os.listdir(folder)):
-        shutil.rmtree(os.path.join(folder, name), ignore_errors=True)

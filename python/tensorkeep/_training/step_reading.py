@@ -1,10 +1,9 @@
-"""Reads what one rank needs of a step into memory, checked, whatever world size saved it."""
+"""Reads what one rank needs of a step, whatever world size saved it. Dense tensors stay unread."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,44 +11,36 @@ from tensorkeep._errors import CorruptCheckpointError, IncompatibleError
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling import unbuilt
 from tensorkeep._training import file_reading, live, step_folders
-from tensorkeep._training.ranks import Ranks
+from tensorkeep._training.file_reading import Contents
 from tensorkeep._training.resharding import Region, Resharder, cut
 from tensorkeep._training.step_folders import dotted
 from tensorkeep._values import names
 from tensorkeep._values.lazy import LazyTensor
 
-
-class Contents(NamedTuple):
-    """`left_out` has the entries that cannot follow to this world size.
-
-    `essential` has those of them without which training would start over.
-    `from_rank_zero` has the buffers that differed between the ranks.
-    """
-
-    world_size: int
-    entries: dict[Any, Any]
-    generators: dict[str, Any]
-    left_out: list[Any]
-    essential: list[Any]
-    from_rank_zero: list[str]
+if TYPE_CHECKING:
+    from tensorkeep._training.ranks import Ranks
 
 
-def read(
-    path: str, state: Mapping[Any, Any], templates: dict[Any, Any], ranks: Ranks, **options: Any
+def read_folder(
+    source: Any, templates: live.Templates, ranks: Ranks, options: dict[str, Any]
 ) -> Contents:
-    if not os.path.isdir(path):
-        return _read_file(path, state, templates, ranks, options)
-    with Checkpoint(path, framework="torch", **options) as checkpoint, checkpoint._blaming():
-        return _Folder(checkpoint, ranks, options).read(templates)
+    """Reads a step that a job saved."""
+    opened = Checkpoint(source, framework="torch", verify=True, **options)
+    with opened as checkpoint, checkpoint._blaming():
+        return _Folder(checkpoint, ranks, options).read(templates.entries)
 
 
-def _read_file(
-    path: str, state: Mapping[Any, Any], templates: dict[Any, Any], ranks: Ranks, options: Any
+def read_file(
+    source: Any,
+    state: Mapping[Any, Any],
+    templates: live.Templates,
+    ranks: Ranks,
+    options: dict[str, Any],
 ) -> Contents:
-    """A single process saved it."""
-    saved, generators = file_reading.read(path, **options)
+    """Reads a step that a single process saved."""
+    saved, generators = file_reading.read(source, lazily=True, **options)
     bound = [key for key in saved if ranks.size > 1 and live.is_bound_to_rank(state.get(key))]
-    resharder = Resharder(templates, _no_references)
+    resharder = Resharder(templates.entries, _no_references)
     entries = {key: resharder.entry(key, saved[key]) for key in saved if key not in bound}
     essential = [key for key in bound if live.is_trained(state[key])]
     return Contents(1, entries, generators if ranks.size == 1 else {}, bound, essential, [])
@@ -113,13 +104,11 @@ class _Folder:
             raise CorruptCheckpointError("it is missing", tensor=name)
         return self._tensors[name]
 
-    def _tensor(self, name: str, region: Region = ()) -> torch.Tensor:
+    def _tensor(self, name: str, region: Region = ()) -> Any:
         stored = self._stored(name)
         if not isinstance(stored, LazyTensor):
             unbuilt.refuse(unbuilt.unbuilt_in(stored))
-        part = cut(name, stored, () if name in self._own else region)
-        tensor: torch.Tensor = part.to_torch() if isinstance(part, LazyTensor) else part
-        return tensor
+        return cut(name, stored, () if name in self._own else region)
 
     def _file(self, name: str) -> Any:
         return file_reading.read(self._stored(name).tobytes(), trusted=self._trusted)[0]["value"]

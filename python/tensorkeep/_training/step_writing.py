@@ -127,6 +127,6 @@ def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], 
         writer.finish(planner.metadata, results)
         then()
 
-    plan = ranks.deal("plan a save", planner.create_local_plan, plan_for_all)
+    plan = ranks.scatter("plan a save", planner.create_local_plan, plan_for_all)
     ranks.decide("write", write_own, commit)
     return written[0]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import threading
+
+from tensorkeep import _forks
 
 
 class TerminationFlag:
@@ -12,11 +13,11 @@ class TerminationFlag:
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("handle_sigterm works only in the main thread")
         self.is_set = False
-        self._process = os.getpid()
+        self._generation = _forks.generation()
         self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
 
     def _handle(self, *_details: object) -> None:
-        if os.getpid() == self._process:
+        if _forks.generation() == self._generation:
             self.is_set = True
         else:
             # A forked child must still end when it is told to.

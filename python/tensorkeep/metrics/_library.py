@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 from tensorkeep._errors import ChecksumError
@@ -43,12 +42,10 @@ def report_transfer(operation: str, nbytes: int, start: float) -> None:
     report(f"{operation}.bytes", nbytes)
 
 
-def report_compression(nbytes: int, path: str | os.PathLike[str]) -> None:
-    """`nbytes` went through the transforms, and the file is what came out."""
-    try:
-        report("save.compression.ratio", nbytes / os.path.getsize(path))
-    except (OSError, ZeroDivisionError):
-        return
+def report_compression(nbytes: int, stored: int | None) -> None:
+    """`nbytes` went through the transforms, and `stored` came out."""
+    if stored:
+        report("save.compression.ratio", nbytes / stored)
 
 
 def report_if_checksum(error: Exception) -> None:

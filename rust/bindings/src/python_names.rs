@@ -156,7 +156,10 @@ members! {
 }
 
 exceptions! {
+    CheckpointError,
     ChecksumError,
+    ConflictError,
+    ModifiedError,
     CorruptCheckpointError,
     DecryptionKeyError,
     IncompatibleError,

@@ -7,38 +7,9 @@ use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{Graph, Id, Node};
 
 use crate::source::{ChunkCache, Spills};
-use crate::{Access, Storage, Tensor};
+use crate::{Access, Format, Storage, Tensor};
 
 pub type Metadata = IndexMap<String, String>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    Torch,
-    TorchScript,
-    Legacy,
-    Tar,
-    Pickle,
-    Safetensors,
-    Sharded,
-    Distributed,
-    Tk,
-}
-
-impl Format {
-    pub fn name(self) -> &'static str {
-        match self {
-            Format::Torch => "torch",
-            Format::TorchScript => "torchscript",
-            Format::Legacy => "legacy",
-            Format::Tar => "tar",
-            Format::Pickle => "pickle",
-            Format::Safetensors => "safetensors",
-            Format::Sharded => "sharded",
-            Format::Distributed => "dcp",
-            Format::Tk => "tk",
-        }
-    }
-}
 
 /// What kind of object a view is in the saved tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Checkpoint formats, byte sources and atomic files.
+//! Checkpoint formats, and the verbs on them.
 //!
 //! Every format opens as a [`Checkpoint`]: a graph of values and a table of [`Tensor`] views over
 //! byte sources. Loading, verifying and comparing ([`bulk`]) and writing ([`output`]) see only that.
@@ -14,19 +14,22 @@ mod error;
 mod open;
 pub mod output;
 mod plan;
+pub mod run;
 pub mod safetensors;
 mod schedule;
 pub mod sharded;
 pub mod source;
+pub mod table;
 pub mod tensor;
 pub mod tk;
 pub mod torch;
 mod zip;
 
 pub use access::{Access, BuiltIns, OpenStream, Registry, StreamTransform};
-pub use checkpoint::{Checkpoint, Contents, Entry, Format, Metadata, Role};
+pub use checkpoint::{Checkpoint, Contents, Entry, Metadata, Role};
 pub use error::{Error, ErrorKind, Result};
-pub use open::{open_path, open_path_with, open_source, open_source_with};
+pub use open::{check_not_shadowed, open_location, open_path, open_source, open_source_with};
 pub use plan::{Keep, Placed, Plan, Planned};
 pub use schedule::Progress;
+pub use table::Format;
 pub use tensor::{Layout, Storage, Tensor, Verify};

@@ -6,10 +6,15 @@ mod foreign;
 use std::path::Path;
 
 use tensorkeep_pickle::{Id, check_limits};
+use tensorkeep_store::{Hold, Location};
 
+pub use self::folder::check_not_shadowed;
 use crate::error::{corrupt, unsupported};
-use crate::source::{Codec, FileSource, Folder, Span, decode_to_temporary_file};
-use crate::{Access, Checkpoint, Contents, Format, Result, dcp, safetensors, sharded, tk, torch};
+use crate::source::{Codec, Folder, Span, decode_to_temporary_file};
+use crate::{
+    Access, Checkpoint, Contents, Error, ErrorKind, Format, Result, dcp, safetensors, sharded,
+    table, torch,
+};
 
 /// What a format's reader found, beside what it added to the [`Contents`].
 pub(crate) struct Found {
@@ -28,14 +33,36 @@ impl Found {
     }
 }
 
-/// Opens a file or a folder. Reads no tensor data, unless the whole file is compressed or one pickle.
+/// How often opening starts again because a save came between.
+const MAX_ATTEMPTS: usize = 16;
+
+/// [`open_location`] for a local path, with the built-in transforms and no key.
 pub fn open_path(path: &Path) -> Result<Checkpoint> {
-    open_path_with(path, &Access::default())
+    open_location(&Location::local(path), &Access::default())
 }
 
-pub fn open_path_with(path: &Path, access: &Access) -> Result<Checkpoint> {
-    assemble(access, |contents| read_path(contents, path))
-        .map_err(|error| error.in_file(path.display()))
+/// Opens a file or a folder. Reads no tensor data, unless the whole file is compressed or one pickle.
+pub fn open_location(location: &Location, access: &Access) -> Result<Checkpoint> {
+    let mut last_missing = None;
+    for attempt in 1..=MAX_ATTEMPTS {
+        let error = match assemble(access, |contents| read_location(contents, location)) {
+            Ok(checkpoint) => return Ok(checkpoint),
+            Err(error) => error.in_file(location),
+        };
+        // Each save has names of its own, so a file that is missed twice is really missing.
+        let may_pass = match error.kind() {
+            ErrorKind::Incomplete(cause) => {
+                last_missing.replace(cause.clone()).as_ref() != Some(cause)
+            }
+            ErrorKind::Modified { .. } => attempt < MAX_ATTEMPTS,
+            _ => false,
+        };
+        if !may_pass {
+            return Err(error);
+        }
+    }
+    let cause = "other saves keep replacing it while it is being opened; try again";
+    Err(Error::from(ErrorKind::Conflict(cause.into())).in_file(location))
 }
 
 pub fn open_source(source: &Span) -> Result<Checkpoint> {
@@ -56,7 +83,7 @@ fn assemble(
         ..Contents::default()
     };
     let Found { format, root, end } = read(&mut contents)?;
-    // These two hold each of their own parts to the demand.
+    // A `.tk` file and a DCP folder have checked their own encryption, part by part.
     if !matches!(format, Format::Tk | Format::Distributed) {
         access.admit(false)?;
     }
@@ -70,24 +97,38 @@ fn assemble(
     })
 }
 
-fn read_path(contents: &mut Contents, path: &Path) -> Result<Found> {
-    if path.is_dir() {
-        return read_folder(contents, Folder::new(path));
-    }
-    if path.extension().is_some_and(|suffix| suffix == "distcp") {
+fn read_location(contents: &mut Contents, location: &Location) -> Result<Found> {
+    let source = match location.open(Hold::Always) {
+        Err(error) if error.is_a_folder() => {
+            return read_folder(contents, Folder::new(location.clone()));
+        }
+        Err(error) if error.is_not_found() => {
+            // In a bucket, a folder is only found by its listing.
+            let folder = Folder::new(location.clone());
+            if folder.entries().is_ok_and(|entries| !entries.is_empty()) {
+                return read_folder(contents, folder);
+            }
+            // A set is saved under the name of the one file that it stands for.
+            match location
+                .with_suffix(sharded::INDEX_SUFFIX)
+                .open(Hold::Always)
+            {
+                Err(other) if other.is_absence() || other.is_a_folder() => return Err(error),
+                index => index?,
+            }
+        }
+        source => source?,
+    };
+    if location
+        .path()
+        .extension()
+        .is_some_and(|suffix| suffix == "distcp")
+    {
         return Err(unsupported!(
             "it is one part of a distributed checkpoint; open its folder"
         ));
     }
-    // A set is saved under the name of the one file that it stands for.
-    let index = sharded::index_path(path);
-    let path = if !path.exists() && index.is_file() {
-        &index
-    } else {
-        path
-    };
-    let source = FileSource::open(path, true)?;
-    read_file(contents, &source, path.parent().map(Folder::new))
+    read_file(contents, &source, Some(Folder::new(location.parent())))
         .map_err(|error| error.in_file(source.name()))
 }
 
@@ -112,15 +153,10 @@ fn read_uncompressed(
     head: &[u8],
     beside: Option<Folder>,
 ) -> Result<Found> {
-    let found = match head {
-        [] => Err(corrupt!("the file is empty")),
-        _ if safetensors::matches(head) => safetensors::read(contents, source),
-        _ if tk::matches(head) => tk::read(contents, source),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => torch::read_zip(contents, source),
-        [0x80, 2..=5, ..] => torch::read_pickles(contents, source),
-        _ if head.get(257..262) == Some(b"ustar") => torch::read_tar(contents, source),
-        _ if sharded::matches(head) => sharded::read(contents, source, beside),
-        _ => match foreign::placeholder(head).or_else(|| foreign::other_kind(head)) {
+    let found = match table::reader_for(head) {
+        _ if head.is_empty() => Err(corrupt!("the file is empty")),
+        Some(read) => read(contents, source, beside),
+        None => match foreign::placeholder(head).or_else(|| foreign::other_kind(head)) {
             Some(what) => Err(unsupported!(
                 "it is not a checkpoint that can be opened, but {what}"
             )),
@@ -140,16 +176,16 @@ fn read_uncompressed(
 }
 
 fn read_folder(contents: &mut Contents, mut folder: Folder) -> Result<Found> {
-    let names = folder.list()?;
+    let names = folder.names()?;
     if dcp::matches(&names) {
         return dcp::read(contents, folder, &names);
     }
-    if folder.has("data.pkl") {
+    if folder.has("data.pkl")? {
         return torch::read_unzipped(contents, folder);
     }
     let name = &folder::main_file(&folder, &names)?;
-    if folder.has(&format!("{name}/data.pkl")) {
-        return torch::read_unzipped(contents, Folder::new(&folder.path().join(name)));
+    if folder.has(&format!("{name}/data.pkl"))? {
+        return torch::read_unzipped(contents, Folder::new(folder.location().join(name)));
     }
     let source = folder.open(name)?;
     read_file(contents, &source, Some(folder)).map_err(|error| error.in_file(source.name()))

@@ -177,6 +177,15 @@ fn any_overlap<'a>(buffers: impl Iterator<Item = &'a Buffer>) -> bool {
     buffers.windows(2).any(|pair| pair[0].overlaps(pair[1]))
 }
 
+/// Checks the checksums of all that a load of the views would read, in little memory.
+#[pyfunction]
+fn verify_views(py: Python<'_>, views: Vec<Bound<'_, TensorView>>) -> PyResult<()> {
+    let tensors = views.iter().map(|view| view.get().0.tensor.clone());
+    let mut tensors: Vec<_> = tensors.collect();
+    let _hold = Hold::tensors(py, &mut tensors)?;
+    detached(py, || bulk::verify_tensors(&tensors))
+}
+
 /// How many elements differ, and by how much at most.
 #[pyfunction]
 fn compare_views(
@@ -200,5 +209,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(export_view, module)?)?;
     module.add_function(wrap_pyfunction!(read_view, module)?)?;
     module.add_function(wrap_pyfunction!(read_views_into, module)?)?;
+    module.add_function(wrap_pyfunction!(verify_views, module)?)?;
     module.add_function(wrap_pyfunction!(compare_views, module)?)
 }

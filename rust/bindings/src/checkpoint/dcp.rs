@@ -1,7 +1,5 @@
 //! The native half of `tensorkeep.distributed`: files of items, and single items of them.
 
-use std::path::PathBuf;
-
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tensorkeep_formats::dcp::{self, Place};
@@ -34,8 +32,8 @@ pub struct ItemReader(dcp::ItemReader);
 #[pymethods]
 impl ItemReader {
     #[new]
-    fn new(folder: PathBuf, access: &Access) -> Self {
-        Self(dcp::ItemReader::new(&folder, &access.0))
+    fn new(folder: &super::location::Location, access: &Access) -> Self {
+        Self(dcp::ItemReader::new(&folder.0, &access.0))
     }
 
     fn tensor(

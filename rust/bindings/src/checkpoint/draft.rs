@@ -1,18 +1,17 @@
 //! Files that are ready to be written, and the ways to write them.
 
-use std::path::PathBuf;
-
 use pyo3::prelude::*;
-use tensorkeep_formats::output::{self, RealDisk};
+use tensorkeep_formats::Contents;
+use tensorkeep_formats::output;
 use tensorkeep_formats::sharded::{self, Shard};
-use tensorkeep_formats::{Contents, safetensors, tk, torch};
+use tensorkeep_formats::table::{self, DraftOptions, FORMATS};
 use tensorkeep_pickle::Id;
 
 use super::bulk::Progress;
 use super::error::{detached, unsavable};
 use super::file_object::WriteFunction;
 use super::from_python::collect;
-use super::view::TensorView;
+use super::location::Location;
 use crate::dtype;
 use crate::memory::{Hold, follow_moves};
 use crate::transform::Chain;
@@ -40,64 +39,38 @@ impl Draft {
 
 #[pymethods]
 impl Draft {
-    #[staticmethod]
-    fn torch(
+    /// Lays the tree out as a file of the named format, without reading any tensor.
+    #[new]
+    #[pyo3(signature = (format, tree, reducer, metadata=Vec::new(), cast=None, chain=None))]
+    fn new(
+        format: &str,
         tree: &Bound<'_, PyAny>,
         reducer: &Bound<'_, PyAny>,
         metadata: Vec<(String, String)>,
         cast: Option<&Bound<'_, PyAny>>,
+        chain: Option<&Chain>,
     ) -> PyResult<Self> {
-        let cast = cast.map(dtype::from_python).transpose()?;
+        let options = DraftOptions {
+            cast: cast.map(dtype::from_python).transpose()?,
+            pipeline: chain.map(|chain| chain.0.clone()),
+        };
         let (mut contents, root) = collect_contents(tree, reducer)?;
         contents.metadata.extend(metadata);
-        Ok(Self(Box::new(
-            torch::draft(contents, root, cast).map_err(unsavable)?,
-        )))
-    }
-
-    #[staticmethod]
-    fn tk(
-        tree: &Bound<'_, PyAny>,
-        reducer: &Bound<'_, PyAny>,
-        metadata: Vec<(String, String)>,
-        cast: Option<&Bound<'_, PyAny>>,
-        chain: &Chain,
-    ) -> PyResult<Self> {
-        let cast = cast.map(dtype::from_python).transpose()?;
-        let (mut contents, root) = collect_contents(tree, reducer)?;
-        contents.metadata.extend(metadata);
-        let draft = tk::draft(contents, root, cast, chain.0.clone());
-        Ok(Self(Box::new(draft.map_err(unsavable)?)))
-    }
-
-    #[staticmethod]
-    fn safetensors(
-        tensors: Vec<(String, Bound<'_, TensorView>)>,
-        metadata: Vec<(String, String)>,
-        cast: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Self> {
-        let entries: Vec<_> = tensors
-            .into_iter()
-            .map(|(name, view)| (name, view.get().0.clone()))
-            .collect();
-        let draft = safetensors::draft(
-            &entries,
-            &metadata.into_iter().collect(),
-            cast.map(dtype::from_python).transpose()?,
-        );
-        Ok(Self(Box::new(draft.map_err(unsavable)?)))
+        table::draft(format, contents, root, options)
+            .map(Self)
+            .map_err(unsavable)
     }
 
     fn save(
         &mut self,
         py: Python<'_>,
-        path: PathBuf,
+        target: &Location,
         durable: bool,
         progress: &Progress,
     ) -> PyResult<()> {
         let _hold = self.hold(py)?;
         detached(py, || {
-            output::save(&RealDisk, &path, &*self.0, durable, &progress.0)
+            output::save(&target.0, &*self.0, durable, &progress.0)
         })
     }
 
@@ -108,12 +81,12 @@ impl Draft {
         detached(py, || self.0.write(&sink, &progress.0))
     }
 
-    /// Saves drafts, each with the names that it holds, as the set that stands for `path`.
+    /// Saves drafts, each with the names that it holds, as the set that stands for `target`.
     #[staticmethod]
     fn save_set(
         py: Python<'_>,
         mut shards: Vec<(Vec<String>, PyRefMut<'_, Draft>)>,
-        path: PathBuf,
+        target: &Location,
         total_size: u64,
         durable: bool,
         progress: &Progress,
@@ -130,7 +103,46 @@ impl Draft {
             })
             .collect();
         detached(py, || {
-            sharded::save(&RealDisk, &path, &shards, total_size, durable, &progress.0)
+            sharded::save(&target.0, &shards, total_size, durable, &progress.0)
         })
     }
+}
+
+/// A row of the table of formats.
+#[pyclass(frozen, get_all, name = "Format", module = "tensorkeep._native")]
+struct FormatRow {
+    name: &'static str,
+    suffixes: Vec<&'static str>,
+    has_checksums: bool,
+    is_flat: bool,
+    takes_transforms: bool,
+    is_writable: bool,
+}
+
+#[pyfunction]
+fn formats() -> Vec<FormatRow> {
+    let row = |format: &table::Description| FormatRow {
+        name: format.name,
+        suffixes: format.suffixes.into(),
+        has_checksums: format.has_checksums,
+        is_flat: format.is_flat,
+        takes_transforms: format.takes_transforms,
+        is_writable: format.is_writable,
+    };
+    FORMATS.iter().map(row).collect()
+}
+
+/// Raises `FileExistsError` if readers of the folder would not find a save that commits this file.
+#[pyfunction]
+fn check_not_shadowed(py: Python<'_>, folder: &Location, commit: &str) -> PyResult<()> {
+    detached(py, || {
+        tensorkeep_formats::check_not_shadowed(&folder.0, commit)
+    })
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Draft>()?;
+    module.add_class::<FormatRow>()?;
+    module.add_function(wrap_pyfunction!(formats, module)?)?;
+    module.add_function(wrap_pyfunction!(check_not_shadowed, module)?)
 }

@@ -1,30 +1,18 @@
 //! The one place where the formats' errors become Python's.
 
-use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError, PyValueError};
-use pyo3::import_exception;
+use pyo3::exceptions::{
+    PyFileExistsError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyValueError,
+};
 use pyo3::prelude::*;
 use tensorkeep_formats::{Error, ErrorKind, Result};
 
 use crate::interrupt::detach_interruptibly;
 
-import_exception!(tensorkeep._errors, UnsupportedFormatError);
-import_exception!(tensorkeep._errors, IncompatibleError);
-import_exception!(tensorkeep._errors, CorruptCheckpointError);
-import_exception!(tensorkeep._errors, ChecksumError);
-import_exception!(tensorkeep._errors, DecryptionKeyError);
-import_exception!(tensorkeep._errors, LimitExceededError);
-import_exception!(tensorkeep._errors, UnsavableValueError);
-
-/// Imports the classes now, since PyO3 would do it later under a lock that a fork can leave held.
-pub fn import_classes(py: Python<'_>) {
-    py.get_type::<UnsupportedFormatError>();
-    py.get_type::<IncompatibleError>();
-    py.get_type::<CorruptCheckpointError>();
-    py.get_type::<ChecksumError>();
-    py.get_type::<DecryptionKeyError>();
-    py.get_type::<LimitExceededError>();
-    py.get_type::<UnsavableValueError>();
-}
+use crate::python_names::{
+    CheckpointError, ChecksumError, ConflictError, CorruptCheckpointError, DecryptionKeyError,
+    IncompatibleError, LimitExceededError, ModifiedError, UnsavableValueError,
+    UnsupportedFormatError,
+};
 
 pub fn to_python(error: Error) -> PyErr {
     let (file, storage) = (error.file().map(String::from), error.storage());
@@ -33,10 +21,17 @@ pub fn to_python(error: Error) -> PyErr {
     match error.into_kind() {
         kind @ ErrorKind::Unsupported(_) => UnsupportedFormatError::new_err(details(&kind)),
         kind @ ErrorKind::Incompatible(_) => IncompatibleError::new_err(details(&kind)),
-        kind @ ErrorKind::Corrupt(_) => CorruptCheckpointError::new_err(details(&kind)),
+        kind @ (ErrorKind::Corrupt(_) | ErrorKind::Incomplete(_)) => {
+            CorruptCheckpointError::new_err(details(&kind))
+        }
         kind @ ErrorKind::Checksum { .. } => ChecksumError::new_err(details(&kind)),
         kind @ ErrorKind::Limit(_) => LimitExceededError::new_err(details(&kind)),
         kind @ ErrorKind::Key(_) => DecryptionKeyError::new_err(details(&kind)),
+        kind @ ErrorKind::Modified { .. } => ModifiedError::new_err(details(&kind)),
+        kind @ ErrorKind::Conflict(_) => ConflictError::new_err(details(&kind)),
+        kind @ ErrorKind::WriteAgain => CheckpointError::new_err(details(&kind)),
+        ErrorKind::NoSafeSave(advice) => PyOSError::new_err((libc::ENOSYS, advice, file)),
+        ErrorKind::Shadowed(message) => PyFileExistsError::new_err(message),
         ErrorKind::Invalid(message) => PyValueError::new_err(message),
         ErrorKind::Alloc(cause) => PyMemoryError::new_err(cause.to_string()),
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(()),

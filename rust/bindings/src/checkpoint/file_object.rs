@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use tensorkeep_formats::Result;
-use tensorkeep_formats::output::Sink;
+use tensorkeep_formats::output::{Order, Sink};
 use tensorkeep_formats::source::ByteSource;
 
 /// The exception travels inside the error, and comes out as itself.
@@ -52,8 +52,8 @@ impl ByteSource for ReadFunction {
 pub struct WriteFunction(pub Py<PyAny>);
 
 impl Sink for WriteFunction {
-    fn is_positional(&self) -> bool {
-        false
+    fn order(&self) -> Order {
+        Order::SequentialOnCaller
     }
 
     fn write_at(&self, _offset: u64, bytes: &[u8]) -> Result<()> {

@@ -1,22 +1,22 @@
 //! An opened checkpoint.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tensorkeep_formats::source::{FileSource, Span};
-use tensorkeep_formats::{Checkpoint, Result, bulk, open_path_with, open_source_with};
+use tensorkeep_formats::{Checkpoint, Result, bulk, open_location, open_source_with};
 
 use super::bulk::Progress;
 use super::error::{detached, to_python};
 use super::file_object::ReadFunction;
+use super::location::Location;
 use super::to_python::build;
 use super::view::TensorView;
 use crate::memory::borrow_bytes;
-use crate::once::intern;
+use crate::python_names::lazy_tensor;
 use crate::transform::Access;
 
 #[pyclass(frozen, module = "tensorkeep._native")]
@@ -56,14 +56,14 @@ impl OpenedFile {
 #[pymethods]
 impl OpenedFile {
     #[staticmethod]
-    fn from_path(py: Python<'_>, path: PathBuf, access: &Access) -> PyResult<Self> {
-        Self::open(py, || open_path_with(&path, &access.0))
+    fn from_location(py: Python<'_>, location: &Location, access: &Access) -> PyResult<Self> {
+        Self::open(py, || open_location(&location.0, &access.0))
     }
 
     /// The relative path and the standing of each checkpoint in a folder.
     #[staticmethod]
-    fn all_in(py: Python<'_>, path: PathBuf) -> PyResult<Vec<(String, &'static str)>> {
-        let found = detached(py, || Checkpoint::all_in(&path))?.into_iter();
+    fn all_in(py: Python<'_>, folder: &Location) -> PyResult<Vec<(String, &'static str)>> {
+        let found = detached(py, || Checkpoint::all_in(&folder.0))?.into_iter();
         Ok(found
             .map(|(name, standing)| (name, standing.name()))
             .collect())
@@ -164,9 +164,9 @@ impl OpenedFile {
                 TensorView(self.checkpoint.contents.entries[row].clone()),
             )?;
             let leaf = cls.call0()?;
-            leaf.setattr(intern!(py, "_view"), untracked(view.into_any()))?;
-            leaf.setattr(intern!(py, "_loader"), loader)?;
-            leaf.setattr(intern!(py, "_wrapper"), py.None())?;
+            leaf.setattr(lazy_tensor::VIEW.name(py), untracked(view.into_any()))?;
+            leaf.setattr(lazy_tensor::LOADER.name(py), loader)?;
+            leaf.setattr(lazy_tensor::WRAPPER.name(py), py.None())?;
             Ok(untracked(leaf))
         };
         self.rows.iter().map(leaf).collect()

@@ -8,4 +8,4 @@ mod verify;
 pub use compare::{Difference, compare};
 pub use load::{Request, load, map, read_into};
 pub use parts::{ReadPart, read_in_parts};
-pub use verify::{Verdict, verify};
+pub use verify::{Verdict, verify, verify_tensors};

@@ -85,6 +85,20 @@ fn unsealed(bytes: &[u8]) -> Result<&[u8]> {
     }
 }
 
+/// The files that a metadata file places items in.
+pub fn files_in(bytes: &[u8]) -> Result<std::collections::HashSet<String>> {
+    let mut graph = Graph::default();
+    let (root, _) = pickle::read(&mut graph, unsealed(bytes)?)?;
+    let table = graph
+        .attribute(root, "storage_data")
+        .and_then(|table| graph.entries(table));
+    let file = |&(_, place): &(Id, Id)| {
+        Some(text(&graph, graph.attribute(place, "relative_path")?)?.into())
+    };
+    let files = table.and_then(|table| table.iter().map(file).collect());
+    files.ok_or_else(|| malformed("storage_data"))
+}
+
 type Places<'a> = HashMap<(&'a str, Option<Dimensions>), Id>;
 
 impl Saved {

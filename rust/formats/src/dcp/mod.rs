@@ -1,5 +1,6 @@
 //! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
 
+mod files;
 mod item;
 mod metadata;
 mod notes;
@@ -12,6 +13,8 @@ use std::sync::Arc;
 
 use tensorkeep_pickle::{Id, Node};
 
+pub use self::files::DcpFiles;
+use self::files::{METADATA, rank_of_items};
 use self::item::Items;
 pub use self::metadata::Place;
 use self::metadata::{Saved, SavedValue};
@@ -23,16 +26,22 @@ use crate::tensor::{Chunk, Joined};
 use crate::{Contents, ErrorKind, Format, Layout, Result, Storage, Tensor};
 
 /// Where Lightning keeps everything but model and optimizer state.
-const LIGHTNING_EXTRAS: &str = "meta.pt";
+pub(crate) const LIGHTNING_EXTRAS: &str = "meta.pt";
 
 fn is_rank_metadata(name: &str) -> bool {
     name.starts_with("__") && name.ends_with(".metadata")
 }
 
+/// Whether a folder with these names is a distributed checkpoint, sound or not. The items of a save
+/// that has not finished do not make it one.
 pub(crate) fn matches(names: &[String]) -> bool {
-    names
+    let is_saving = names
         .iter()
-        .any(|name| name == ".metadata" || is_rank_metadata(name) || name.ends_with(".distcp"))
+        .any(|name| tensorkeep_store::publish::is_marker(name));
+    let is_ours = |name: &String| {
+        name == METADATA || is_rank_metadata(name) || (!is_saving && name.ends_with(".distcp"))
+    };
+    names.iter().any(is_ours)
 }
 
 pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]) -> Result<Found> {
@@ -44,7 +53,7 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
             .map_err(|error| error.in_file(file.name()))?;
     }
     let extras = folder
-        .has(LIGHTNING_EXTRAS)
+        .has(LIGHTNING_EXTRAS)?
         .then(|| folder.open(LIGHTNING_EXTRAS))
         .transpose()?;
     if saved.is_foreign {
@@ -114,12 +123,11 @@ fn metadata_files(names: &[String]) -> Result<Vec<&str>> {
         .collect();
     files.sort_by_key(|name| (name.len(), *name));
     if files.is_empty() {
-        return Err(corrupt!(
-            "the distributed checkpoint is incomplete: .metadata is missing, so its save may not have finished"
-        ));
+        return Err(ErrorKind::Incomplete(
+            "the distributed checkpoint is incomplete: .metadata is missing, so its save may not have finished".into()
+        ).into());
     }
-    let writers = names.iter().filter(|name| name.ends_with(".distcp"));
-    let ranks = writers.filter_map(|name| name.strip_prefix("__")?.split('_').next()?.parse().ok());
+    let ranks = names.iter().filter_map(|name| rank_of_items(name));
     match (0..files.len())
         .chain(ranks)
         .map(|rank| format!("__{rank}.metadata"))

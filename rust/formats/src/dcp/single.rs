@@ -1,10 +1,10 @@
 //! Single items of a distributed checkpoint, for callers that have read its metadata themselves.
 
 use std::ops::Range;
-use std::path::Path;
 
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::check_limits;
+use tensorkeep_store::Location;
 
 use super::item::Items;
 use super::metadata::Place;
@@ -16,12 +16,12 @@ use crate::{Access, Checkpoint, Contents, Format, Layout, Result, Tensor};
 pub struct ItemReader(Items);
 
 impl ItemReader {
-    pub fn new(folder: &Path, access: &Access) -> Self {
+    pub fn new(folder: &Location, access: &Access) -> Self {
         let contents = Contents {
             access: access.clone(),
             ..Contents::default()
         };
-        Self(Items::new(Folder::new(folder), &contents))
+        Self(Items::new(Folder::new(folder.clone()), &contents))
     }
 
     /// `size` is what the metadata says that the tensor's values take.

@@ -1,12 +1,15 @@
 //! Which checkpoint a folder stands for, and which others it holds.
 
 use std::collections::HashSet;
-use std::path::Path;
+
+use tensorkeep_store::publish::is_marker;
+use tensorkeep_store::{Kind, Listed, Location};
 
 use super::foreign;
-use crate::error::{corrupt, unsupported};
+use crate::error::unsupported;
 use crate::source::Folder;
-use crate::{Checkpoint, Result, dcp, safetensors, sharded, torch};
+use crate::table::has_known_suffix;
+use crate::{Checkpoint, Error, ErrorKind, Result, dcp, safetensors, sharded, torch};
 
 /// In the order in which `transformers` prefers them.
 const MODELS: [&str; 4] = [
@@ -24,7 +27,6 @@ const TRAINING_STATE: [&str; 5] = [
     "rng_state",
     "training_args",
 ];
-const SUFFIXES: [&str; 6] = [".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tk"];
 /// Files with these names count only if their content is a checkpoint's.
 const RARER_SUFFIXES: [&str; 3] = [".pkl", ".pth.tar", ".pt.tar"];
 
@@ -54,21 +56,31 @@ pub fn main_file(folder: &Folder, names: &[String]) -> Result<String> {
     let mut candidates: Vec<_> = visible(names)
         .filter(|name| name.ends_with(sharded::INDEX_SUFFIX))
         .collect();
+    let is_saving = names.iter().any(|name| is_marker(name));
     if candidates.is_empty() {
-        let is_unzipped = |name: &str| folder.has(&format!("{name}/data.pkl"));
-        candidates.extend(
-            visible(names).filter(|name| ends_with_any(name, &SUFFIXES) || is_unzipped(name)),
-        );
-        if let Some(shard) = candidates.iter().find(|name| name.contains("-of-0")) {
-            return Err(corrupt!(
-                "the folder has shards such as {shard:?}, but their index.json is missing"
-            ));
+        for name in visible(names) {
+            if has_known_suffix(name) || folder.has(&format!("{name}/data.pkl"))? {
+                candidates.push(name);
+            }
+        }
+        let is_shard = |name: &&str| name.contains("-of-0");
+        if is_saving {
+            candidates.retain(|name| !is_shard(name) && *name != dcp::LIGHTNING_EXTRAS);
+        } else if let Some(shard) = candidates.iter().copied().find(is_shard) {
+            let cause =
+                format!("the folder has shards such as {shard:?}, but their index.json is missing");
+            return Err(ErrorKind::Incomplete(cause).into());
         }
     }
     if let [only] = candidates[..] {
         return Ok(only.into());
     }
-    only_adapter(folder, names, &candidates).ok_or_else(|| match candidates[..] {
+    only_adapter(folder, names, &candidates)?.ok_or_else(|| match candidates[..] {
+        [] if is_saving => {
+            let cause =
+                "the folder holds no checkpoint yet: its save has not finished, or was stopped";
+            ErrorKind::Conflict(cause.into()).into()
+        }
         [] if names.is_empty() => unsupported!("the folder is empty"),
         [] => unsupported!("the folder holds no checkpoint"),
         _ => unsupported!(
@@ -79,22 +91,53 @@ pub fn main_file(folder: &Folder, names: &[String]) -> Result<String> {
 }
 
 /// PEFT puts the default adapter in the folder itself, and one with a name in a subfolder.
-fn only_adapter(folder: &Folder, names: &[String], candidates: &[&str]) -> Option<String> {
+fn only_adapter(folder: &Folder, names: &[String], candidates: &[&str]) -> Result<Option<String>> {
     let adapter_under = |prefix: &str| {
-        let mut paths = ADAPTERS.iter().map(|name| format!("{prefix}{name}"));
-        paths.find(|path| folder.has(path))
+        let paths = ADAPTERS.iter().map(|name| format!("{prefix}{name}"));
+        let mut found =
+            paths.filter_map(|path| folder.has(&path).map(|has| has.then_some(path)).transpose());
+        found.next()
     };
     let mut others = candidates
         .iter()
         .filter(|name| !ADAPTERS.contains(name) && !is_training_state(name));
-    if let Some(adapter) = adapter_under("") {
+    if let Some(adapter) = adapter_under("").transpose()? {
         let is_weights = |name: &&str| name.contains(".safetensors") || name.contains("model");
-        return (!others.any(is_weights)).then_some(adapter);
+        return Ok((!others.any(is_weights)).then_some(adapter));
     }
     let mut named = visible(names).filter_map(|name| adapter_under(&format!("{name}/")));
-    named
-        .next()
-        .filter(|_| named.next().is_none() && others.next().is_none())
+    let first = named.next().transpose()?;
+    Ok(first.filter(|_| named.next().is_none() && others.next().is_none()))
+}
+
+/// Fails if opening `folder` would give something else than a save that commits the file `commit`.
+pub fn check_not_shadowed(folder: &Location, commit: &str) -> Result<()> {
+    let folder = Folder::new(folder.clone());
+    let mut names = match folder.names() {
+        Err(error) if error.is_absence() => return Ok(()),
+        names => names?,
+    };
+    let preferred = if let Some(replaced) = commit.strip_suffix(sharded::INDEX_SUFFIX) {
+        names.retain(|name| name != replaced && name != commit);
+        names.push(commit.into());
+        if dcp::matches(&names) {
+            Some("distributed checkpoint".into())
+        } else if folder.has("data.pkl")? {
+            Some("data.pkl".into())
+        } else {
+            main_file(&folder, &names)
+                .ok()
+                .filter(|name| name != commit)
+        }
+    } else {
+        // Only this file is merged over a distributed checkpoint.
+        names.into_iter().find(|name| name == dcp::LIGHTNING_EXTRAS)
+    };
+    preferred.map_or(Ok(()), |preferred| {
+        let folder = folder.location();
+        let cause = format!("readers of {folder} would prefer its {preferred}; remove that first");
+        Err(Error::from(ErrorKind::Shadowed(cause)))
+    })
 }
 
 /// What a file in a folder is, as far as its name and its first bytes tell.
@@ -121,16 +164,17 @@ impl Standing {
 }
 
 impl Checkpoint {
-    /// The checkpoints in a folder and below it, by relative path; none if `path` is no folder.
+    /// The checkpoints in a folder and below it, by relative path; none if it is no folder.
     ///
     /// A set of shards or a distributed checkpoint counts as one. Hidden names, which unfinished
     /// saves have, and links to folders are passed over.
-    pub fn all_in(path: &Path) -> Result<Vec<(String, Standing)>> {
+    pub fn all_in(location: &Location) -> Result<Vec<(String, Standing)>> {
         let (mut found, mut main) = (Vec::new(), None);
-        let mut pending = Vec::from_iter(path.is_dir().then(String::new));
+        let mut pending =
+            Vec::from_iter((location.kind()? == Some(Kind::Folder)).then(String::new));
         while let Some(under) = pending.pop() {
-            let mut folder = Folder::new(&path.join(&under));
-            let names = match folder.list() {
+            let mut folder = Folder::new(location.join(&under));
+            let names = match folder.names() {
                 Err(_) if !under.is_empty() => {
                     // Opening it will say what is wrong.
                     found.push((under, Standing::Checkpoint));
@@ -138,7 +182,7 @@ impl Checkpoint {
                 }
                 names => names?,
             };
-            let (is_distributed, is_unzipped) = (dcp::matches(&names), folder.has("data.pkl"));
+            let (is_distributed, is_unzipped) = (dcp::matches(&names), folder.has("data.pkl")?);
             let is_one = is_distributed || is_unzipped;
             if under.is_empty() {
                 main = is_one
@@ -146,7 +190,7 @@ impl Checkpoint {
                     .or_else(|| main_file(&folder, &names).ok());
             }
             // Many a folder of data has a `data.pkl`, but not torch's `version` beside it.
-            if is_distributed || (is_unzipped && (under.is_empty() || folder.has("version"))) {
+            if is_distributed || (is_unzipped && (under.is_empty() || folder.has("version")?)) {
                 found.push((under.clone(), Standing::Checkpoint));
             }
             let mut parts = HashSet::new();
@@ -155,12 +199,17 @@ impl Checkpoint {
                 let shards = folder.open(index).and_then(|at| sharded::shard_names(&at));
                 parts.extend(shards.unwrap_or_default());
             }
-            for name in visible(&names).filter(|&name| !parts.contains(name)) {
-                let relative = Path::new(&under).join(name).display().to_string();
-                let entry = folder.path().join(name).symlink_metadata();
-                if entry.is_ok_and(|entry| entry.is_dir()) {
+            for Listed { name, kind, .. } in folder.entries()? {
+                let relative = if under.is_empty() {
+                    name.clone()
+                } else {
+                    format!("{under}/{name}")
+                };
+                if name.starts_with('.') || parts.contains(name) {
+                    continue;
+                } else if *kind == Kind::Folder {
                     pending.push(relative);
-                } else if let Some(standing) = standing_of(folder.path(), name) {
+                } else if let Some(standing) = standing_of(folder.location(), name) {
                     found.push((relative, standing));
                 }
             }
@@ -172,19 +221,22 @@ impl Checkpoint {
     }
 }
 
-fn standing_of(folder: &Path, name: &str) -> Option<Standing> {
+fn standing_of(folder: &Location, name: &str) -> Option<Standing> {
     let (is_index, is_rare) = (
         name.ends_with(sharded::INDEX_SUFFIX),
         ends_with_any(name, &RARER_SUFFIXES),
     );
-    if !(is_index || is_rare || ends_with_any(name, &SUFFIXES)) {
+    if !(is_index || is_rare || has_known_suffix(name)) {
         return None;
     }
     // Reading a pipe could wait for ever.
-    if folder.join(name).metadata().is_ok_and(|at| !at.is_file()) {
+    if matches!(
+        folder.join(name).kind(),
+        Ok(Some(Kind::Folder | Kind::Special))
+    ) {
         return None;
     }
-    let file = Folder::new(folder).open(name);
+    let file = Folder::new(folder.clone()).open(name);
     let Ok(head) = file.and_then(|file| file.read_prefix(512)) else {
         return Some(Standing::Checkpoint);
     };

@@ -1,19 +1,12 @@
-//! Writing: a [`Draft`] is streamed into a [`Sink`], and a file is replaced whole or not at all.
+//! Writing: a [`Draft`] is streamed into a [`Sink`].
 
-mod atomic;
-mod commit;
-mod disk;
-mod real_disk;
 mod sequence;
 mod snapshot;
 
-pub(crate) use atomic::folder_of;
-pub use atomic::{Staged, save};
-pub use commit::{commit, sweep};
-pub use disk::{Disk, DiskFile};
-pub use real_disk::RealDisk;
 pub use sequence::{Piece, PieceId, Sequence};
 pub use snapshot::snapshot;
+use tensorkeep_store::{Condition, Create, Location, Naming};
+pub use tensorkeep_store::{Order, Sink};
 
 use crate::{Progress, Result, Tensor};
 
@@ -40,20 +33,22 @@ pub trait Draft: Send + Sync {
     }
 }
 
-/// Where a draft's bytes go.
-pub trait Sink: Sync {
-    /// Announces the file's size, so that a full disk shows early.
-    fn reserve(&self, _size: u64) -> Result<()> {
-        Ok(())
-    }
-
-    /// The size and alignment of the writes that suit it best.
-    fn block_size(&self) -> usize {
-        1 << 20
-    }
-
-    /// Whether writes may come in any order and from any thread. If not, each follows the last.
-    fn is_positional(&self) -> bool;
-
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+/// Replaces the file `target` with `draft`, whole or not at all, through any symbolic link.
+///
+/// When it returns with `durable` set, the file survives a power cut.
+pub fn save(
+    target: &Location,
+    draft: &dyn Draft,
+    durable: bool,
+    progress: &Progress,
+) -> Result<()> {
+    let options = Create {
+        naming: Naming::Replace,
+        durable,
+        like: None,
+    };
+    progress.expect(draft.work());
+    target.write(&options, Condition::Anything, |sink| {
+        draft.write(sink, progress)
+    })
 }

@@ -7,7 +7,7 @@ use crc32fast::Hasher;
 use tensorkeep_buffer::BufferMut;
 use tensorkeep_kernels::{DType, crc32};
 
-use super::{Draft, Sink};
+use super::{Draft, Order, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
 use crate::tensor::block_crcs::SMALLEST_BLOCK;
@@ -267,7 +267,7 @@ impl Draft for Sequence {
             .tensors()
             .map(Tensor::block_size)
             .fold(sink.block_size(), usize::max);
-        let concurrent = sink.is_positional()
+        let concurrent = sink.order() != Order::SequentialOnCaller
             && self
                 .tensors()
                 .all(|tensor| tensor.storage().is_concurrent());
@@ -287,11 +287,18 @@ impl Draft for Sequence {
                     let (ticket, start) = (checksums.ticket(index), (index * block_size) as u64);
                     let block = &mut scratch[..(self.size - start).min(block_size as u64) as usize];
                     let shares = self.fill(pass, start, block)?;
+                    let in_any_order = sink.order() == Order::Any;
                     ticket.take_turn(|checksums| {
                         checksums.complete(&shares, start, block);
-                        Ok(())
+                        if in_any_order {
+                            Ok(())
+                        } else {
+                            sink.write_at(start, block)
+                        }
                     })?;
-                    sink.write_at(start, block)?;
+                    if in_any_order {
+                        sink.write_at(start, block)?;
+                    }
                     progress.advance(block.len() as u64);
                     Ok(())
                 })

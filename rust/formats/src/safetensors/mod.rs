@@ -6,6 +6,7 @@ mod writer;
 pub(crate) use reader::{matches, read, read_tensors};
 use tensorkeep_kernels::DType;
 pub use writer::draft;
+pub(crate) use writer::draft_dict;
 
 const METADATA_KEY: &str = "__metadata__";
 const MOST_HEADER: u64 = 100_000_000;

@@ -3,15 +3,33 @@ use std::collections::HashSet;
 
 use serde_json::{Map, json};
 use tensorkeep_kernels::DType;
+use tensorkeep_pickle::Id;
 
 use super::{DTYPES, METADATA_KEY, MOST_HEADER};
 use crate::error::{invalid, over_limit};
 use crate::output::{Piece, Sequence};
-use crate::{Entry, Metadata, Result, Storage, Tensor};
+use crate::{Contents, Entry, Metadata, Result, Storage, Tensor};
 
 /// Ties and zero strides are written out in full. This bounds what a small file can turn into.
 const MOST_GROWTH: u64 = 1024;
 const ALWAYS_ALLOWED: u64 = 4 << 30;
+
+/// As [`draft`], for a dict of tensors by name.
+pub fn draft_dict(contents: &Contents, dict: Id, cast: Option<DType>) -> Result<Sequence> {
+    let named = |&(key, value): &(Id, Id)| {
+        Some((
+            contents.graph.str(key)?.into(),
+            contents.entry(value)?.clone(),
+        ))
+    };
+    let entries = contents
+        .graph
+        .entries(dict)
+        .and_then(|entries| entries.iter().map(named).collect());
+    let entries: Vec<_> = entries
+        .ok_or_else(|| invalid!("safetensors holds only tensors, under names that are text"))?;
+    draft(&entries, &contents.metadata, cast)
+}
 
 /// The file that holds these tensors, with the real floating-point ones cast to `cast`.
 ///

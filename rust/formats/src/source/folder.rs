@@ -1,54 +1,69 @@
 use std::collections::HashMap;
-use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
+use std::sync::OnceLock;
 
-use rustix::process::{Resource, getrlimit};
+use tensorkeep_store::{Hold, Kind, Listed, Location};
 
-use super::{FileSource, Span};
+use super::Span;
 use crate::error::corrupt;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// Opens the files that a checkpoint names, and none outside its folder.
 pub struct Folder {
-    path: PathBuf,
+    location: Location,
+    listing: OnceLock<Vec<Listed>>,
     opened: HashMap<String, Span>,
-    most_held: usize,
 }
 
 impl Folder {
-    pub fn new(path: &Path) -> Self {
-        let most_held = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 4;
-        let path = if path.as_os_str().is_empty() {
-            Path::new(".")
-        } else {
-            path
-        };
+    pub fn new(location: Location) -> Self {
         Self {
-            path: path.into(),
+            location,
+            listing: OnceLock::new(),
             opened: HashMap::new(),
-            most_held,
         }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    pub fn location(&self) -> &Location {
+        &self.location
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.path.join(name).is_file()
+    /// What the folder held when this was first called, sorted by name.
+    pub fn entries(&self) -> Result<&[Listed]> {
+        if let Some(listing) = self.listing.get() {
+            return Ok(listing);
+        }
+        let listing = self.location.list()?;
+        Ok(self.listing.get_or_init(|| listing))
     }
 
-    /// The names in the folder, sorted.
-    pub fn list(&self) -> Result<Vec<String>> {
-        let entries =
-            std::fs::read_dir(&self.path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let entries = entries.map_err(|error| Error::from(error).in_file(self.path.display()))?;
-        let mut names: Vec<_> = entries
+    pub fn names(&self) -> Result<Vec<String>> {
+        Ok(self
+            .entries()?
             .iter()
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .collect();
-        names.sort();
-        Ok(names)
+            .map(|entry| entry.name.clone())
+            .collect())
+    }
+
+    /// Whether there is a file of this name. The listing answers where it can, which spares a request.
+    pub fn has(&self, name: &str) -> Result<bool> {
+        let (entries, (first, rest)) =
+            (self.entries()?, name.split_once('/').unwrap_or((name, "")));
+        let start = entries.partition_point(|entry| *entry.name < *first);
+        let mut named = entries[start..]
+            .iter()
+            .take_while(|entry| entry.name == first);
+        Ok(match named.next() {
+            None => false,
+            Some(Listed {
+                kind: Kind::File, ..
+            }) if named.next().is_none() => rest.is_empty(),
+            Some(_) => match self.location.join(name).kind() {
+                // A subfolder that is closed to us, such as `lost+found`, holds no checkpoint of ours.
+                Err(error) if !rest.is_empty() && error.is_denial() => false,
+                kind => kind? == Some(Kind::File),
+            },
+        })
     }
 
     /// Symbolic links are followed: a Hugging Face cache is made of them.
@@ -62,20 +77,17 @@ impl Folder {
                 "the path {name:?} leads outside the checkpoint's folder"
             ));
         }
-        let hold = self.opened.len() < self.most_held;
-        let span =
-            FileSource::open(&self.path.join(name), hold).map_err(|error| match error.kind() {
-                ErrorKind::Io(cause) if is_absence(cause) => {
-                    corrupt!("the checkpoint is incomplete: its file {name:?} is missing")
-                }
-                _ => error,
-            })?;
+        let span = match self.location.join(name).open(Hold::WithinBudget) {
+            Err(error) if error.is_absence() => {
+                let cause = format!("the checkpoint is incomplete: its file {name:?} is missing");
+                return Err(ErrorKind::Incomplete(cause).into());
+            }
+            Err(error) if error.is_a_folder() => {
+                return Err(corrupt!("its file {name:?} is a folder"));
+            }
+            span => span?,
+        };
         self.opened.insert(name.into(), span.clone());
         Ok(span)
     }
-}
-
-fn is_absence(error: &io::Error) -> bool {
-    use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
-    matches!(error.kind(), NotFound | NotADirectory | InvalidFilename)
 }

@@ -1,74 +1,12 @@
-//! Anything that can be read at an offset.
+//! The sources that decode others, and the folders that checkpoints open their files in.
 
 mod chunked;
 mod decoded;
-mod file;
 mod folder;
-mod span;
 
 pub(crate) use chunked::{ChunkCache, Chunked};
 pub(crate) use decoded::{Codec, Decoded, Spills, decode_to_temporary_file};
-pub use file::FileSource;
 pub(crate) use folder::Folder;
-pub use span::Span;
-use tensorkeep_buffer::Buffer;
-
-use crate::Result;
-use crate::error::corrupt;
-
-pub trait ByteSource: Send + Sync {
-    fn size(&self) -> u64;
-
-    /// Fills `dst`, or fails.
-    fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()>;
-
-    /// The whole source as memory, if that takes no copy. A file gives a new copy-on-write mapping.
-    fn map(&self) -> Result<Option<Buffer>> {
-        Ok(None)
-    }
-
-    /// Fails if the bytes may differ from those that were there on opening.
-    fn check_unchanged(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether it suits reads from several threads, in any order.
-    fn is_concurrent(&self) -> bool {
-        true
-    }
-
-    /// Whether every read is held against checksums of the source's own.
-    fn checks_itself(&self) -> bool {
-        false
-    }
-}
-
-pub(crate) fn copy_out(bytes: &[u8], offset: u64, dst: &mut [u8]) -> Result<()> {
-    let found = usize::try_from(offset)
-        .ok()
-        .and_then(|start| bytes.get(start..)?.get(..dst.len()));
-    dst.copy_from_slice(
-        found.ok_or_else(|| corrupt!("the data is truncated at byte {}", bytes.len()))?,
-    );
-    Ok(())
-}
-
-impl ByteSource for Buffer {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()> {
-        copy_out(self.as_slice(), offset, dst)
-    }
-}
-
-impl ByteSource for std::sync::Arc<[u8]> {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()> {
-        copy_out(self, offset, dst)
-    }
-}
+pub(crate) use tensorkeep_store::copy_out;
+pub use tensorkeep_store::local::FileSource;
+pub use tensorkeep_store::{ByteSource, Span};

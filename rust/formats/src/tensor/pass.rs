@@ -8,7 +8,7 @@ use tensorkeep_kernels::crc32;
 
 use super::Record;
 use super::block_crcs::BlockCrcs;
-use crate::{Result, schedule};
+use crate::{Error, ErrorKind, Result, schedule};
 
 const BLOCK: u64 = 512 << 10;
 
@@ -121,19 +121,65 @@ impl Pass {
     pub fn finish(&self) -> Result<()> {
         let touched =
             std::mem::take(&mut *self.touched.lock().unwrap_or_else(PoisonError::into_inner));
-        let mut touched: Vec<_> = touched.into_values().collect();
-        check_unchanged(&touched)?;
+        let touched: Vec<_> = touched.into_values().collect();
+        let moved_time = self.check_unchanged(&touched)?;
+        match (self.check_crcs(touched), moved_time) {
+            (Err(error), Some(modified)) if error.is_damage() => Err(modified),
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Whether the record's one CRC is to be checked.
+    fn checks_whole(
+        &self,
+        Touched {
+            record, bytes_read, ..
+        }: &Touched,
+    ) -> bool {
+        match self.verify {
+            Verify::Never => false,
+            Verify::WholeRecords => record.crc().is_some() && *bytes_read >= record.size(),
+            Verify::Always => record.crc().is_some(),
+        }
+    }
+
+    /// Some mounts move a file's time without a write. Where checksums will tell, that is no error
+    /// yet, and it is returned for the case that they fail.
+    fn check_unchanged(&self, touched: &[Touched]) -> Result<Option<Error>> {
+        let (mut unchanged, mut moved_time) = (HashSet::new(), None);
+        for touched @ Touched {
+            record, by_blocks, ..
+        } in touched
+        {
+            let (span, source) = (record.span()?, record.span()?.source());
+            let identity = Arc::as_ptr(source).cast::<()>();
+            if unchanged.contains(&identity) {
+                continue;
+            }
+            let Err(error) = source.check_unchanged() else {
+                unchanged.insert(identity);
+                continue;
+            };
+            let error = error.in_file(span.name()).in_storage(record.storage_id());
+            let is_checked = *by_blocks || source.checks_itself() || self.checks_whole(touched);
+            if !(is_checked
+                && matches!(
+                    error.kind(),
+                    ErrorKind::Modified {
+                        only_its_time: true
+                    }
+                ))
+            {
+                return Err(error);
+            }
+            moved_time = Some(error);
+        }
+        Ok(moved_time)
+    }
+
+    fn check_crcs(&self, mut touched: Vec<Touched>) -> Result<()> {
         check_partial_blocks(&touched)?;
-        touched.retain(|touched| !touched.by_blocks);
-        touched.retain(
-            |Touched {
-                 record, bytes_read, ..
-             }| match self.verify {
-                Verify::Never => false,
-                Verify::WholeRecords => record.crc().is_some() && *bytes_read >= record.size(),
-                Verify::Always => record.crc().is_some(),
-            },
-        );
+        touched.retain(|touched| !touched.by_blocks && self.checks_whole(touched));
         touched.iter_mut().for_each(Touched::tile);
 
         let concurrent = touched.iter().all(|touched| touched.record.is_concurrent());
@@ -181,19 +227,6 @@ fn check_partial_blocks(touched: &[Touched]) -> Result<()> {
             record.check_against(Some(crc), hasher.finalize())
         },
     )
-}
-
-fn check_unchanged(touched: &[Touched]) -> Result<()> {
-    let mut seen = HashSet::new();
-    for Touched { record, .. } in touched {
-        let span = record.span()?;
-        if seen.insert(Arc::as_ptr(span.source()).cast::<()>()) {
-            span.source()
-                .check_unchanged()
-                .map_err(|error| error.in_file(span.name()).in_storage(record.storage_id()))?;
-        }
-    }
-    Ok(())
 }
 
 impl Touched {

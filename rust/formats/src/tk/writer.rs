@@ -14,7 +14,7 @@ use super::{
     INDEX, Index, Indexed, MANIFEST, METADATA, Manifest, PICKLE, VERSION, context, most_parsed,
 };
 use crate::error::invalid;
-use crate::output::{Draft, Piece, Sink};
+use crate::output::{Draft, Order, Piece, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
 use crate::torch::{Lowered, lower};
@@ -215,7 +215,7 @@ impl Draft for TkDraft {
         run_lanes(
             tasks.len(),
             scratch,
-            sink.is_positional() && self.is_concurrent(),
+            sink.order() != Order::SequentialOnCaller && self.is_concurrent(),
             || {
                 let mut input = BufferMut::for_overwrite(most_input)?;
                 let mut output = BufferMut::for_overwrite(most_output)?;
@@ -226,6 +226,9 @@ impl Draft for TkDraft {
                     let encoded = task.encode(input, self.pipeline.chunk_size(), &mut output)?;
                     drain.write(ticket.take_turn(|(zip, index)| {
                         task.append(encoded, &output, zip, index)?;
+                        if sink.order() != Order::Any {
+                            drain.write(zip.blocks.take_full())?;
+                        }
                         Ok(zip.blocks.take_full())
                     })?)?;
                     progress.advance(input.len() as u64);

@@ -58,7 +58,7 @@ impl Archive for Zipped {
 
 impl Archive for Folder {
     fn record(&mut self, name: &str) -> Result<Option<Record>> {
-        self.has(name)
+        self.has(name)?
             .then(|| Ok(Record::new(name, self.open(name)?, None)))
             .transpose()
     }

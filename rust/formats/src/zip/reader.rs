@@ -40,6 +40,14 @@ struct ZipEntry {
     block_crcs: Option<Arc<BlockCrcs>>,
 }
 
+struct ZipSource<'a>(&'a Span);
+
+impl rawzip::ReaderAt for ZipSource<'_> {
+    fn read_at(&self, buf: &mut [u8], offset: u64) -> std::io::Result<usize> {
+        self.0.read_some_at(buf, offset)
+    }
+}
+
 fn zip_error(error: rawzip::Error) -> Error {
     match error.into_kind() {
         rawzip::ErrorKind::IO(cause) => Error::from_decoder(cause, "the zip directory"),
@@ -53,7 +61,8 @@ fn zip_error(error: rawzip::Error) -> Error {
 impl ZipReader {
     pub fn open(source: &Span, spills: &Spills) -> Result<Self> {
         // The end record is nearly always last, so a small buffer spares reading tensor data.
-        let located = ZipLocator::new().locate_in_reader(source, &mut [0; 1024], source.size());
+        let located =
+            ZipLocator::new().locate_in_reader(ZipSource(source), &mut [0; 1024], source.size());
         let archive = located.map_err(|(_, error)| zip_error(error))?;
         let directory_size = source.size().saturating_sub(archive.directory_offset());
         let mut buffer = vec![0; directory_size.clamp(1024, 256 << 10) as usize];

@@ -1,9 +1,7 @@
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use super::ByteSource;
-use crate::Result;
-use crate::error::{corrupt, over_limit};
+use crate::{ByteSource, Result, corrupt, over_limit};
 
 /// A range of a source, with the name that errors give it.
 #[derive(Clone)]
@@ -100,10 +98,9 @@ impl Span {
             position: 0,
         }
     }
-}
 
-impl rawzip::ReaderAt for Span {
-    fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
+    /// Reads as much of `buf` as the span has from `offset` on.
+    pub fn read_some_at(&self, buf: &mut [u8], offset: u64) -> io::Result<usize> {
         let len = self.size.saturating_sub(offset).min(buf.len() as u64) as usize;
         if len > 0 {
             Span::read_at(self, offset, &mut buf[..len])?;
@@ -119,7 +116,7 @@ pub struct SpanReader {
 
 impl Read for SpanReader {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        let len = rawzip::ReaderAt::read_at(&self.span, buf, self.position)?;
+        let len = self.span.read_some_at(buf, self.position)?;
         self.position += len as u64;
         Ok(len)
     }

@@ -1,0 +1,151 @@
+//! A file or a folder in a store.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tensorkeep_buffer::Descriptor;
+use tensorkeep_buffer::fork::PerProcess;
+use tensorkeep_store::{
+    self as store, Condition, Create, Hold, Kind, LockMode, MemoryStore, Naming,
+};
+
+use super::error::detached;
+
+#[pyclass(frozen, module = "tensorkeep._native")]
+pub struct Location(pub store::Location);
+
+/// The lock ends with `release`, with this object, or with the process.
+#[pyclass(module = "tensorkeep._native")]
+pub struct FileLock(Option<store::Lock>);
+
+#[pymethods]
+impl FileLock {
+    fn release(&mut self) {
+        self.0 = None;
+    }
+}
+
+pub(super) fn kind_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::File => "file",
+        Kind::Folder => "folder",
+        Kind::Link => "link",
+        Kind::Special => "special",
+    }
+}
+
+#[pymethods]
+impl Location {
+    #[staticmethod]
+    fn local(path: PathBuf) -> Self {
+        Self(store::Location::local(path))
+    }
+
+    /// A key in the in-memory bucket whose URL is `root`. The bucket lasts as long as the process.
+    #[staticmethod]
+    fn in_memory(root: &str, key: &str) -> Self {
+        static BUCKETS: PerProcess<HashMap<String, Arc<MemoryStore>>> = PerProcess::inheriting();
+        let mut buckets = BUCKETS.lock();
+        let bucket = buckets
+            .entry(root.into())
+            .or_insert_with(|| Arc::new(MemoryStore::new(root)));
+        Self(store::Location::new(bucket.clone(), key))
+    }
+
+    /// Its path or URL. A local path keeps bytes that are not UTF-8, as Python spells them.
+    fn __str__(&self) -> std::ffi::OsString {
+        if self.is_local() {
+            self.0.path().into()
+        } else {
+            self.0.to_string().into()
+        }
+    }
+
+    #[getter]
+    fn is_local(&self) -> bool {
+        self.0.store().is_local()
+    }
+
+    fn __truediv__(&self, name: PathBuf) -> Self {
+        Self(self.0.join(name))
+    }
+
+    #[getter]
+    fn parent(&self) -> Self {
+        Self(self.0.parent())
+    }
+
+    #[getter]
+    fn name(&self) -> &std::ffi::OsStr {
+        self.0.path().file_name().unwrap_or_default()
+    }
+
+    /// "file", "folder" or "special", or `None` if nothing is there. Links are followed.
+    fn kind(&self, py: Python<'_>) -> PyResult<Option<&'static str>> {
+        Ok(detached(py, || self.0.kind())?.map(kind_name))
+    }
+
+    fn size(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        Ok(detached(py, || self.0.stat())?.map(|info| info.size))
+    }
+
+    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        detached(py, || self.0.names())
+    }
+
+    fn read_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let bytes = detached(py, || self.0.open(Hold::Always)?.read_all())?;
+        Ok(PyBytes::new(py, &bytes))
+    }
+
+    fn write_bytes(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
+        let options = Create {
+            naming: Naming::Replace,
+            durable: true,
+            like: None,
+        };
+        detached(py, || {
+            self.0.write_bytes(&options, Condition::Anything, bytes)
+        })
+    }
+
+    fn make_folder(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.make_folder().map(drop))
+    }
+
+    /// Removes a file, a link, or a folder with all that it holds. Nothing there is no error.
+    fn remove(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.remove_whatever_is_there())
+    }
+
+    /// Waits for a lock on the file. `None` if the store has no locks.
+    fn lock(&self, py: Python<'_>, exclusive: bool) -> PyResult<Option<FileLock>> {
+        let mode = if exclusive {
+            LockMode::Exclusive
+        } else {
+            LockMode::Shared
+        };
+        let lock = detached(py, || self.0.store().lock(self.0.path(), mode))?;
+        Ok(lock.map(|lock| FileLock(Some(lock))))
+    }
+
+    /// Where a symbolic link here leads, and otherwise this location.
+    fn resolve(&self, py: Python<'_>) -> PyResult<Self> {
+        detached(py, || self.0.resolve()).map(Self)
+    }
+}
+
+/// Sets whether forked children are kept from holding the files that this thread opens to read.
+#[pyfunction]
+fn keep_reads_private(are_private: bool) {
+    Descriptor::keep_reads_private(are_private);
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Location>()?;
+    module.add_class::<FileLock>()?;
+    module.add_function(wrap_pyfunction!(keep_reads_private, module)?)
+}
