@@ -255,9 +255,19 @@ def test_a_wrapper_that_resets_or_keeps_weights_gets_copies(tmp_path, no_budget)
 
 class Swapping(nn.Sequential):
     def _load_from_state_dict(self, state, prefix, *rest):
-        first, second = f"{prefix}0.0", f"{prefix}1.0"
-        state[first], state[second] = state[second], state[first]
+        swap(state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def swap(state, prefix, *_):
+    first, second = f"{prefix}0.0", f"{prefix}1.0"
+    state[first], state[second] = state[second], state[first]
+
+
+def hooked(*parts):
+    module = nn.Sequential(*parts)
+    module._register_load_state_dict_pre_hook(swap)
+    return copy.deepcopy(module)
 
 
 class Resetting(nn.Sequential):
@@ -269,7 +279,7 @@ class Resetting(nn.Sequential):
         nn.init.zeros_(self[0][0])
 
 
-@pytest.mark.parametrize("cls", [Swapping, Resetting])
+@pytest.mark.parametrize("cls", [Swapping, hooked, Resetting])
 def test_a_module_s_own_way_of_loading_holds(tmp_path, no_budget, cls):
     def make(value):
         return nn.Sequential(cls(*layers(value, 2, 3)), layers(value, 1, 3))

@@ -83,7 +83,9 @@ def _copied_tensors(module: nn.Module) -> dict[str, tuple[Any, bool]]:
     pending = [(module, "", not _is_harmless(module.load_state_dict), False)]
     while pending:
         part, prefix, is_custom, is_exposed = pending.pop()
-        code = [part._load_from_state_dict, *part._load_state_dict_pre_hooks.values()]
+        # torch keeps each hook inside an object of its own.
+        hooks = (getattr(hook, "hook", hook) for hook in part._load_state_dict_pre_hooks.values())
+        code = [part._load_from_state_dict, *hooks]
         is_custom = is_custom or not all(map(_is_harmless, code))
         for name, tensor in (*part._parameters.items(), *part._buffers.items()):
             if is_custom:
