@@ -290,6 +290,20 @@ def test_a_module_s_own_way_of_loading_holds(tmp_path, no_budget, cls):
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+def test_compiled_models_and_tied_weights(tmp_path, wrap):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        return {"model": wrap(model)}
+
+    save(tmp_path, make(1))
+    found, expected = restore(tmp_path, make(2))["model"], make(1)["model"]
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_what_is_new_shares_no_memory_with_the_model(tmp_path):
     model = layers(5, 1, 3)
     flat = torch.arange(4.0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorkeep import _native
 from tensorkeep._frameworks.placing import request_for
-from tensorkeep._frameworks.views import is_storage, is_torch
+from tensorkeep._frameworks.views import is_numpy, is_storage, is_torch
 from tensorkeep._native import TensorView
 from tensorkeep._values import flat
 from tensorkeep._values.tensor_loader import TensorLoader, naming_errors
@@ -20,14 +20,14 @@ _BLOCK_SIZE = 32 << 20
 
 def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
     """The same copy with dimensions ordered so that the destination is one run, if it can be."""
-    if is_storage(target):
-        return view, getattr(target, "dtype", "uint8"), target
     if is_torch(target):
-        if target.device.type != "cpu" or target.is_conj() or target.is_neg():
+        if not target.is_cpu or target.is_conj() or target.is_neg():
             return None
         order = sorted(range(target.ndim), key=target.stride, reverse=True)
         ordered = target.detach().permute(order)
         usable = ordered.is_contiguous()
+    elif not is_numpy(target) and is_storage(target):
+        return view, getattr(target, "dtype", "uint8"), target
     else:
         order = sorted(range(target.ndim), key=target.strides.__getitem__, reverse=True)
         ordered = target.transpose(order)
@@ -78,7 +78,8 @@ def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
     direct, on_cuda = [], []
     for value, target in pairs:
         view: Any = flat.dense_view(value)
-        if streamed := request_for(view, target):
+        is_on_host = target.is_cpu if is_torch(target) else is_numpy(target)
+        if not is_on_host and (streamed := request_for(view, target)):
             on_cuda.append(streamed)
         elif request := _as_contiguous(view, target):
             direct.append(request)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.views import address_of, is_instance, is_numpy, is_torch
 from tensorkeep._operations.filling import copy_into
 from tensorkeep._training.unread import Unread, is_unread
@@ -85,6 +86,7 @@ def fill(fills: list[Fill]) -> None:
     if not fills:
         return
     loader = TensorLoader("numpy", name_storage=fills[0][0].loader.name_storage)
-    copy_into([(saved.view, local_part(live)) for saved, live in fills], loader)
+    with without_collection():
+        copy_into([(saved.view, local_part(live)) for saved, live in fills], loader)
     if sharded := [live for _, live in fills if is_dtensor(live)]:
         sys.modules["torch"].autograd.graph.increment_version(sharded)

@@ -54,13 +54,21 @@ def load(optimizer: Any, recast: Container[int], saved: dict[str, Any]) -> None:
     kept = [
         (parameter, index)
         for parameter, index in indexed_parameters(optimizer, saved)
-        if index in state and id(parameter) not in recast
+        if index in state and id(parameter) not in recast and _may_be_cast(state[index], parameter)
     ]
     for parameter, index in kept:
         state[index] = names.fold(state[index], None, functools.partial(_shielded, parameter.dtype))
     optimizer.load_state_dict({**saved, "state": state})
     for parameter, index in kept:
         names.fold(saved["state"][index], optimizer.state[parameter], _without_casts)
+
+
+def _may_be_cast(state: Any, parameter: Any) -> bool:
+    """False for the usual state, whose tensors all have their parameter's dtype."""
+    return type(state) is not dict or any(
+        getattr(value, "dtype", None) != (torch.float32 if key == "step" else parameter.dtype)
+        for key, value in members(state).items()
+    )
 
 
 def _shielded(dtype: torch.dtype, value: Any, key: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep._errors import CheckpointError, MismatchError, first_few, printable, warn
+from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.generators import restore_globals
 from tensorkeep._training import file_reading
 from tensorkeep._training.file_reading import Contents
@@ -54,6 +55,7 @@ class Plan:
         restore_globals(self._generators)
 
 
+@without_collection()
 def prepare(
     source: Any,
     is_folder: bool,
