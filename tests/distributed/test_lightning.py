@@ -236,3 +236,19 @@ def test_a_sharded_checkpoint_of_fabric_opens(launch, tmp_path):
     found = [loaded["model"]["weight"], loaded["optimizer"]["state"]["weight"]["exp_avg"]]
     torch.testing.assert_close(found, torch.load(tmp_path / "0.pt"), rtol=0, atol=0)
     assert loaded["step"] == 9
+
+
+@pytest.mark.filterwarnings("error::tensorkeep.UntrustedWarning")
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_the_first_save_warns_of_what_a_resume_refuses(tmp_path, asynchronous):
+    checkpoint, path = {"hyper_parameters": {"marker": object()}}, tmp_path / "a.ckpt"
+    plugin = CheckpointIO(asynchronous=asynchronous)
+    with pytest.warns(tk.UntrustedWarning, match=r"trusted=\[object\]"):
+        plugin.save_checkpoint(checkpoint, path)
+    plugin.save_checkpoint(checkpoint, path)
+    with pytest.raises(tk.CheckpointError, match=r"trusted=\[object\]"):
+        plugin.load_checkpoint(path)
+
+    trusting = CheckpointIO(asynchronous=asynchronous, trusted=[object])
+    trusting.save_checkpoint(checkpoint, path)
+    assert type(trusting.load_checkpoint(path)["hyper_parameters"]["marker"]) is object

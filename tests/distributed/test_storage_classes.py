@@ -10,6 +10,7 @@ import tarfile
 import threading
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,7 +19,6 @@ from torch.distributed.checkpoint import _extension
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 import tensorkeep as tk
-from tensorkeep._operations import dcp_files
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.testing import Rot13Example, get_test_extension_registry
 from tensorkeep.transforms import Encrypt, FloatPack, ZStandard
@@ -102,31 +102,26 @@ def test_a_save_over_a_checkpoint_replaces_it_only_on_success(tmp_path):
     assert sorted(file.suffix for file in tmp_path.iterdir()) == ["", ".distcp", ".txt"]
 
 
-def test_overlapping_saves_leave_one_whole(tmp_path, monkeypatch):
-    written, pruning, remove = threading.Event(), threading.Event(), dcp_files.remove
+def test_overlapping_saves_leave_one_whole(tmp_path):
+    written, overtaken = threading.Event(), threading.Event()
 
     class Late(Writer):
         def finish(self, metadata, results):
             written.set()
-            pruning.wait(60)
+            overtaken.wait(60)
             super().finish(metadata, results)
 
-    def remove_slowly(folder, files):
-        if not pruning.is_set():
-            pruning.set()
-            late.join(0.3)
-        remove(folder, files)
-
-    def save_late():
-        with contextlib.suppress(dcp.CheckpointException):
-            dcp.save(state(2), storage_writer=Late(tmp_path))
-
-    monkeypatch.setattr(dcp_files, "remove", remove_slowly)
-    (late := threading.Thread(target=save_late)).start()
-    written.wait(60)
-    dcp.save(state(), storage_writer=Writer(tmp_path))
-    late.join()
-    assert_loads(Reader(tmp_path))
+    with ThreadPoolExecutor(1) as threads:
+        late = threads.submit(dcp.save, state(2), storage_writer=Late(tmp_path))
+        written.wait(60)
+        try:
+            dcp.save(state(), storage_writer=Writer(tmp_path))
+            assert_loads(Reader(tmp_path))
+        finally:
+            overtaken.set()
+        late.result()
+    assert_loads(Reader(tmp_path), 2)
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == ["", ".distcp"]
 
 
 def test_the_metadata_has_a_checksum(tmp_path):

@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from torch.futures import Future
 
-from tensorkeep._operations.locations import Path
+from tensorkeep._native import Location
+from tensorkeep._operations.locations import Path, is_path, locate
 
 
 class InFolder:
     def __init__(self, path: Path | None) -> None:
-        self._path: str | None = None
+        self._path: Path | None = None
+        self._location: Location | None = None
         self.reset(path)
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         if checkpoint_id is not None:
-            if not self.validate_checkpoint_id(checkpoint_id):
-                raise ValueError(
-                    f"expected a folder of a mounted file system, not {checkpoint_id!r}"
-                )
-            self._path = os.fsdecode(checkpoint_id)
+            if not is_path(checkpoint_id):
+                raise ValueError(f"expected the path of a folder, not {checkpoint_id!r}")
+            self._path, self._location = checkpoint_id, locate(checkpoint_id)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process finds the location anew, from the path as it was given."""
+        return vars(self) | {"_location": None}
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return isinstance(checkpoint_id, str | os.PathLike) and "://" not in str(checkpoint_id)
+        try:
+            return is_path(checkpoint_id) and locate(checkpoint_id) is not None
+        except ValueError:
+            return False
 
     @property
     def checkpoint_id(self) -> str | None:
-        return self._path
+        return None if self._path is None else str(self._folder)
 
     @property
-    def _folder(self) -> str:
+    def _folder(self) -> Location:
         if self._path is None:
             raise ValueError("no folder was given, neither here nor as checkpoint_id=")
-        return self._path
+        self._location = self._location or locate(self._path)
+        return self._location
 
 
 def finished(value: Any) -> Future[Any]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
@@ -12,8 +10,9 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from tensorkeep import _native
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
-from tensorkeep._operations.dcp_files import METADATA, RANK_METADATA, unsealed
-from tensorkeep._operations.reading import Checkpoint, without_collection
+from tensorkeep._forks import without_collection
+from tensorkeep._native import Location
+from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling.trust import Trust
 from tensorkeep.metrics._library import report_if_checksum
 
@@ -22,52 +21,23 @@ _DATA_CLASSES = (
     *(classes.TensorProperties, classes._MEM_FORMAT_ENCODING, classes.MetadataIndex),
     *(classes.StorageMeta, filesystem._StorageInfo),
 )
-_WRITER = re.compile(r"__(\d+)_\w+\.distcp")
 
 
-def read_metadata(folder: str, rank: int, trust: Trust) -> Metadata:
-    """After a save without collectives it merges every rank's file, and this rank's wins."""
-    names = os.listdir(folder)
-    ranks = {int(found[1]): found[0] for found in map(RANK_METADATA.fullmatch, names) if found}
-    files = [METADATA] if METADATA in names else [ranks[r] for r in sorted(ranks, key=rank.__ne__)]
-    writers = {int(found[1]) for found in map(_WRITER.fullmatch, names) if found}
-    unfinished = set() if METADATA in names else {*range(len(ranks)), *writers} - ranks.keys()
-    if not files or unfinished:
-        missing = f"__{min(unfinished)}.metadata" if files else METADATA
-        cause = f"{missing} is missing, so its save may not have finished"
-        raise CorruptCheckpointError(cause, folder)
-    merged, *others = (_read(os.path.join(folder, file), trust) for file in files)
-    for other in others:
-        _merge(merged, other)
-    return merged
-
-
-def _read(path: str, trust: Trust) -> Metadata:
+def read_metadata(folder: Location, rank: int, trust: Trust) -> tuple[Metadata, int]:
+    """The metadata as `rank` should see it, and a fingerprint of the save that wrote it."""
+    file, known = None, trust.with_listed(_DATA_CLASSES)
     try:
-        with open(path, "rb") as file, without_collection():
-            known = trust.with_listed(_DATA_CLASSES)
-            with Checkpoint(unsealed(file.read()), framework="torch", trusted=known) as checkpoint:
-                metadata = checkpoint._load()
+        pickled, file, fingerprint = _native.read_dcp_metadata(folder, rank)
+        with without_collection(), Checkpoint(pickled, framework="torch", trusted=known) as opened:
+            metadata = opened._load()
     except CheckpointError as error:
-        error.file = path
+        error.file = file or error.file
         report_if_checksum(error)
         raise
     tables = (getattr(metadata, name, None) for name in ("state_dict_metadata", "storage_data"))
     if not isinstance(metadata, Metadata) or not all(isinstance(table, dict) for table in tables):
-        raise CorruptCheckpointError("it is not the metadata of a distributed checkpoint", path)
-    return metadata
-
-
-def _merge(merged: Metadata, other: Metadata) -> None:
-    for name, described in other.state_dict_metadata.items():
-        known: Any = merged.state_dict_metadata.setdefault(name, described)
-        if isinstance(described, TensorStorageMetadata) and known.size == described.size:
-            offsets = {chunk.offsets for chunk in known.chunks}
-            known.chunks += [chunk for chunk in described.chunks if chunk.offsets not in offsets]
-    for index, place in other.storage_data.items():
-        merged.storage_data.setdefault(index, place)
-    if isinstance(merged.planner_data, dict) and isinstance(other.planner_data, dict):
-        merged.planner_data = other.planner_data | merged.planner_data
+        raise CorruptCheckpointError("it is not the metadata of a distributed checkpoint", file)
+    return metadata, fingerprint
 
 
 def check_coverage(name: str, described: Any) -> None:

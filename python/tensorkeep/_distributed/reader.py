@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import math
 from collections.abc import Iterator
@@ -16,11 +17,12 @@ from torch.futures import Future
 
 from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._distributed.metadata import check_coverage, read_metadata
+from tensorkeep._distributed.tied_reads import check_ties
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._frameworks.views import is_torch
-from tensorkeep._native import ItemReader, OpenedFile, TensorView
+from tensorkeep._native import ItemReader, OpenedFile, TensorView, check_dcp_not_replaced
 from tensorkeep._operations.filling import copy_into
-from tensorkeep._operations.locations import Path, locate
+from tensorkeep._operations.locations import Path
 from tensorkeep._operations.reading import access_for
 from tensorkeep._operations.saving import Saver
 from tensorkeep._operations.subclasses import is_wrapper, part_of
@@ -31,6 +33,7 @@ from tensorkeep._values.tensor_loader import TensorLoader
 
 # A planner may allocate a tensor for each item until it is committed.
 _BATCH_BYTES = 256 << 20
+_DIFFER = "the ranks' metadata differs"
 
 
 class Reader(InFolder, StorageReader):
@@ -56,11 +59,13 @@ class Reader(InFolder, StorageReader):
         self._trusted = Trust.of(trusted)
         self._verify = verify
         self._metadata = Metadata({})
+        self._fingerprint: int | None = None
 
     # Without a `kwargs` parameter, torch asks once and on failure quotes the cause.
     def read_metadata(self) -> Metadata:
         rank = dist.get_rank() if dist.is_initialized() else 0
-        return read_metadata(self._folder, rank, self._trusted)
+        metadata, self._fingerprint = read_metadata(self._folder, rank, self._trusted)
+        return metadata
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -72,13 +77,32 @@ class Reader(InFolder, StorageReader):
         for name, described in self._metadata.state_dict_metadata.items():
             with self._blaming(None):
                 check_coverage(name, described)
-        return plan
+        return dataclasses.replace(plan, storage_data=self._fingerprint)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
+        """Tells each rank whether the ranks have read different metadata."""
+        differ = len({plan.storage_data for plan in plans}) > 1
+        return [
+            dataclasses.replace(plan, storage_data=_DIFFER if differ else None) for plan in plans
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        items = ItemReader(locate(self._folder), self._access)
+        # Ranks with folders of their own may differ. In one folder, a save has come between them.
+        if plan.storage_data == _DIFFER:
+            self._check_not_replaced()
+        try:
+            self._read(plan, planner)
+        except CorruptCheckpointError:
+            self._check_not_replaced()
+            raise
+        return finished(None)
+
+    def _check_not_replaced(self) -> None:
+        if self._fingerprint is not None:
+            check_dcp_not_replaced(self._folder, self._fingerprint)
+
+    def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
+        items = ItemReader(self._folder, self._access)
         trust = self._trusted.with_safe_globals()
         objects, slices = [], []
         for request in plan.items:
@@ -89,13 +113,14 @@ class Reader(InFolder, StorageReader):
                     slices.append((request, _slice(chunk, request)))
                 else:
                     self._fill_from_subclass(chunk, request, planner, trust)
+        with self._blaming(None):
+            check_ties(slices, getattr(planner, "state_dict", None), bool(self._verify))
         for batch in _batches(slices):
             self._fill(batch, planner)
         for request, data in objects:
             planner.load_bytes(request, data)
-        return finished(None)
 
-    def _location(self, request: ReadItem) -> tuple[str, int, int, list[str]]:
+    def _place(self, request: ReadItem) -> tuple[str, int, int, list[str]]:
         place = self._metadata.storage_data.get(request.storage_index)
         if place is None:
             raise CorruptCheckpointError("the metadata does not say where it is")
@@ -104,7 +129,7 @@ class Reader(InFolder, StorageReader):
 
     def _vetted(self, items: ItemReader, request: ReadItem, trust: Trust) -> io.BytesIO:
         """The planner unpickles without restriction, so it gets only what we pickled anew."""
-        opened = items.object(request.storage_index.fqn, self._location(request), 0)
+        opened = items.object(request.storage_index.fqn, self._place(request), 0)
         value = _built(opened, trust, None)
         Saver(data := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(value)
         data.seek(0)
@@ -112,7 +137,7 @@ class Reader(InFolder, StorageReader):
 
     def _chunk(self, items: ItemReader, request: ReadItem) -> TensorView | OpenedFile:
         """A dense tensor, or else the pickled object that a wrapper subclass is saved as."""
-        name, location = request.storage_index.fqn, self._location(request)
+        name, location = request.storage_index.fqn, self._place(request)
         described: Any = self._metadata.state_dict_metadata[name]
         dtype = described.properties.dtype
         try:
@@ -156,7 +181,7 @@ class Reader(InFolder, StorageReader):
         try:
             yield
         except CheckpointError as error:
-            error.file, error.tensor = error.file or self._folder, error.tensor or name
+            error.file, error.tensor = error.file or str(self._folder), error.tensor or name
             raise
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import io
-import os
 import pickle
 import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint import filesystem
@@ -22,30 +22,23 @@ from tensorkeep._distributed.location import InFolder, finished
 from tensorkeep._errors import LimitExceededError, UnsavableValueError
 from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.views import is_torch, view_of
-from tensorkeep._native import Progress, TensorView
-from tensorkeep._operations import dcp_structure
-from tensorkeep._operations.dcp_files import METADATA, ItemWriter, Saved
+from tensorkeep._native import DcpSave, ItemDraft, Progress, TensorView
+from tensorkeep._operations import dcp_saves, dcp_structure
 from tensorkeep._operations.dcp_structure import Notes
 from tensorkeep._operations.locations import Path
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.reducer import Reducer
-from tensorkeep.metrics._library import report, report_transfer
+from tensorkeep.metrics._library import report, report_compression, report_transfer
 
-_SAVER = "torch.distributed.checkpoint.state_dict_saver"
+_DRIVER = "torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"
 
 
 class Written(NamedTuple):
-    """One rank's items. `nbytes` is their size before any transform."""
+    """One rank's items, and their sizes before and, if there were any, after the transforms."""
 
     results: list[WriteResult]
     nbytes: int
-    is_transformed: bool
-
-    def report(self, start: float) -> None:
-        report_transfer("save", self.nbytes, start)
-        stored = sum(result.size_in_bytes for result in self.results)
-        if self.is_transformed and stored:
-            report("save.compression.ratio", self.nbytes / stored)
+    stored: int | None
 
 
 class _SubclassResult(WriteResult):
@@ -64,29 +57,43 @@ class Writer(InFolder, StorageWriter):
         self, path: Path | None = None, *, transforms: Sequence[Any] = (), durable: bool = True
     ) -> None:
         super().__init__(path)
-        self._items = ItemWriter(transforms, durable)
+        self._items = dcp_saves.ItemWriter(transforms, durable)
         self._rank = 0
-        self._metadata_name = METADATA
+        self._is_coordinator = True
+        self._uses_collectives = True
         self._notes = Notes()
+        self._save: DcpSave | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_save": None}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._rank = kwargs.get("rank", 0)
-        together = kwargs.get("use_collectives", True)
-        self._metadata_name = METADATA if together else f"__{self._rank}.metadata"
+        self._is_coordinator = is_coordinator
+        self._uses_collectives = kwargs.get("use_collectives", True)
+        self._close()
+        dcp_saves.close_orphans(_driving_frame())
+
+    def _started(self) -> DcpSave:
+        if self._save is None:
+            self._save = self._items.start(self._folder, self._is_coordinator)
+            # torch tells a writer neither of another rank's failure nor of the commit.
+            if driver := _driving_frame():
+                dcp_saves.close_after(self._save, driver)
+        return self._save
+
+    def _close(self, *, has_failed: bool = False) -> None:
+        """Ends this rank's part in the save, whose files other saves may then remove."""
+        save, self._save = self._save, None
+        if save is not None:
+            (save.abandon if has_failed else save.close)()
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=str(uuid.uuid4()))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        taken = (
-            os.path.exists(os.path.join(self._folder, name))
-            for name in (METADATA, self._metadata_name)
-        )
-        if self._metadata_name != METADATA and any(taken):
-            raise FileExistsError(
-                f"{self._folder} holds a checkpoint, which ranks that save with "
-                "use_collectives=False cannot replace all at once; save to a new folder"
-            )
+        if not self._uses_collectives:
+            DcpSave.check_vacant(self._folder, self._rank)
         return dataclasses.replace(plan, storage_data=_notes_of_this_save())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -104,38 +111,61 @@ class Writer(InFolder, StorageWriter):
         except Exception:
             report("save.failure", 1)
             raise
-        written.report(start)
+        report_transfer("save", written.nbytes, start)
+        report_compression(written.nbytes, written.stored)
         return finished(written.results)
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> Written:
-        values = [_item(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
         reducer, progress = Reducer(keep_numpy=True, keep_storages=True), Progress()
-        locations = self._items.write(self._folder, self._rank, values, reducer, progress)
+        values = [_content(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
+        if not values:
+            return Written([], 0, None)
+        drafts = [v if isinstance(v, ItemDraft) else ItemDraft(v, reducer) for v in values]
+        try:
+            places = self._items.write(save := self._started(), self._rank, drafts, progress)
+        except BaseException:
+            self._close()
+            raise
+        if self._uses_collectives and not self._is_coordinator:
+            save.hand_over()
         results = []
-        for item, value, location in zip(plan.items, values, locations, strict=True):
-            file, offset, length, applied = location
+        for item, value, place in zip(plan.items, values, places, strict=True):
+            file, offset, length, applied = place
             is_usual = item.type == WriteItemType.BYTE_IO or isinstance(value, TensorView)
-            place = filesystem._StorageInfo(file, offset, length, applied or None)
-            results.append(
-                (WriteResult if is_usual else _SubclassResult)(item.index, length, place)
-            )
-        return Written(results, progress.done, any(place.descriptors for place in locations))
+            info = filesystem._StorageInfo(file, offset, length, applied or None)
+            results.append((WriteResult if is_usual else _SubclassResult)(item.index, length, info))
+        stored = sum(length for _, _, length, applied in places if applied)
+        return Written(results, progress.done, stored or None)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {item.index: item.storage_data for rank in results for item in rank}
         metadata.storage_meta = metadata.storage_meta or self.storage_meta()
         metadata.version = "1.0.0"
         # A planner that does not flatten has no paths for the notes to refer to.
-        tables = self._notes.tables() if isinstance(metadata.planner_data, dict) else {}
+        notes = self._notes if isinstance(metadata.planner_data, dict) else Notes()
         wrapped = {i.index.fqn for rank in results for i in rank if type(i) is _SubclassResult}
-        tables |= {"subclasses": sorted(wrapped)} if wrapped else {}
+        tables = notes.tables(wrapped)
         vars(metadata).pop(dcp_structure.ATTRIBUTE, None)
         if tables:
             setattr(metadata, dcp_structure.ATTRIBUTE, tables)
         files = {place.relative_path for place in metadata.storage_data.values()}
-        with without_collection():
-            pickled = pickle.dumps(metadata)
-        self._items.commit(self._folder, pickled, files, self._metadata_name)
+        try:
+            with without_collection():
+                pickled = pickle.dumps(metadata)
+            if self._uses_collectives:
+                self._started().commit(pickled, files)
+            else:
+                self._started().commit_own_share(self._rank, pickled)
+        finally:
+            self._close()
+
+
+def _driving_frame() -> FrameType | None:
+    """The frame in which torch runs this save from start to end, if `dcp.save` is the caller."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _DRIVER:
+        frame = frame.f_back
+    return frame
 
 
 def _notes_of_this_save() -> bytes | None:
@@ -144,9 +174,7 @@ def _notes_of_this_save() -> bytes | None:
     torch's planner has made text of its keys before a writer is called, so only the calling frame
     still has them. Without that frame the folder is as torch's own.
     """
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != _SAVER:
-        frame = frame.f_back
+    frame = _driving_frame()
     state = frame.f_locals.get("state_dict") if frame else None
     if not isinstance(state, Mapping):
         return None
@@ -157,9 +185,12 @@ def _notes_of_this_save() -> bytes | None:
     return pickle.dumps(notes) if notes.keys or notes.counters or notes.empty_dicts else None
 
 
-def _item(name: str, data: Any) -> Any:
+def _content(name: str, data: Any) -> Any:
+    """What the item holds: a view, a wrapper subclass, or a finished draft."""
+    if isinstance(data, TensorView | ItemDraft):
+        return data
     if isinstance(data, io.BytesIO):
-        return Saved(data.getvalue())
+        return ItemDraft.of_zip(data.getvalue())
     if is_wrapper(data) and not data.is_meta:
         return data.detach().cpu()
     view = view_of(data.detach())

@@ -95,12 +95,13 @@ class Notes:
         self.keys = {path: key for path, key in self.keys.items() if path in needed}
         self.counters, self.empty_dicts = {}, {}
 
-    def tables(self) -> dict[str, list[Any]]:
-        """The stored form, which is empty for a tree that flattening leaves whole."""
+    def tables(self, subclasses: Iterable[str] = ()) -> dict[str, list[Any]]:
+        """The stored form, with the names of the tensors that are wrapper subclasses."""
         tables: dict[str, list[Any]] = {
             "keys": [row for row in self.keys.items() if _fits(row[0])],
             "counters": list(filter(_fits, self.counters)),
             "empty_dicts": [row for row in self.empty_dicts.items() if _fits(row[0])],
+            "subclasses": sorted(subclasses),
         }
         return {name: rows for name, rows in tables.items() if rows}
 
@@ -164,12 +165,17 @@ def flatten(
     ancestors: list[int] = []
 
     def is_entered(node: Any) -> bool:
-        return isinstance(node, Mapping) or (isinstance(node, list) and lists.is_entered(node))
+        if isinstance(node, Mapping):
+            # A sharded wrapper subclass is opened as a dict of its shards.
+            return not is_tensor(node)
+        return isinstance(node, list) and lists.is_entered(node)
 
     def inside(node: Any, _first_visit: bool) -> names.Children | None:
+        if not is_entered(node):
+            return None
         if isinstance(node, Mapping):
             return ((names.key_text(key), value) for key, value in node.items())
-        return enumerate(node) if is_entered(node) else None
+        return enumerate(node)
 
     for path, node in names.walk_paths(tree, lambda _: True, inside):
         if not is_entered(node):

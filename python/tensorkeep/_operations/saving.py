@@ -13,7 +13,7 @@ from tensorkeep._file_objects import FileWriter
 from tensorkeep._native import Draft, Location, Progress
 from tensorkeep._operations import dcp_export, shards
 from tensorkeep._operations.casting import watching_overflow
-from tensorkeep._operations.dcp_files import ItemWriter
+from tensorkeep._operations.dcp_saves import ItemWriter
 from tensorkeep._operations.files import Target, name_of
 from tensorkeep._operations.formats import FORMATS, WRITABLE, by_suffix
 from tensorkeep._operations.locations import is_path, locate
@@ -97,7 +97,7 @@ class Saver:
         self._reducer = reducer or Reducer(keep_numpy=keep_numpy, keep_storages=keep_storages)
         self._loaders: set[TensorLoader] = self._reducer.loaders
         self._progress = progress or Progress()
-        self._items = ItemWriter(transforms, durable, self._cast) if self.format == "dcp" else None
+        self._items = ItemWriter(transforms, durable) if self.format == "dcp" else None
         if self._items and (max_shard_size or not is_path(target)):
             raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
 
@@ -130,10 +130,10 @@ class Saver:
                 self.naming_errors(),
                 watching_overflow(self._cast, lambda: flat.leaves(tree)),
             ):
-                if self._items:
-                    folder = name_of(self._target)
-                    _native.check_not_shadowed(locate(folder), ".metadata")
-                    dcp_export.export(tree, folder, self._items, self._reducer, self._progress)
+                if self._items and isinstance(self._target, Location):
+                    dcp_export.export(
+                        tree, self._target, self._items, self._cast, self._reducer, self._progress
+                    )
                 elif self._shard_size is not None and isinstance(self._target, Location):
                     self._write_set(tree, self._target, self._shard_size)
                 else:

@@ -7,14 +7,16 @@ from typing import Any
 
 from tensorkeep._distributed.writer import Writer
 from tensorkeep._native import Location, SnapshotArena
-from tensorkeep._training import capture, step_writing
+from tensorkeep._training import step_writing
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.snapshot import Snapshot
 
 
 def take_snapshot(state: Mapping[Any, Any], arena: SnapshotArena | None) -> Snapshot:
-    snapshot = Snapshot(state, {})
-    snapshot.code = capture.TypeRecorder()
+    """Copies the state's tensors into the arena. Without one, they are read as they are written."""
+    snapshot = Snapshot(state)
+    if arena is not None:
+        snapshot.move_into(arena)
     return snapshot
 
 
@@ -27,12 +29,15 @@ def write(
 ) -> tuple[int, int | None]:
     """Returns this rank's bytes before and after the transforms, once rank 0 has committed."""
     pieces = snapshot.pieces
-    own = ranks.decide(
-        "compare", lambda: step_writing.offers(pieces, ranks), step_writing.differing
-    )
-    writer = Writer(str(folder), transforms=transforms)
+    writer = Writer(folder, transforms=transforms)
     writer._notes = snapshot.notes
-    stored = step_writing.to_store(pieces, own, ranks, metadata)
-    written = step_writing.write(stored, writer, ranks, lambda: None)
-    size = sum(result.size_in_bytes for result in written.results)
-    return written.nbytes, size if written.is_transformed else None
+    try:
+        own = ranks.decide(
+            "compare", lambda: step_writing.summaries(pieces, ranks), step_writing.differing
+        )
+        stored = step_writing.to_store(pieces, own, ranks, metadata)
+        written = step_writing.write(stored, writer, ranks)
+    finally:
+        # The next snapshot uses the arena's memory again only if nothing refers to it.
+        pieces.clear()
+    return written.nbytes, written.stored

@@ -1,4 +1,4 @@
-"""Copies one rank's state into the pieces that a step's folder is made of."""
+"""Turns one rank's state into the pieces that a step's folder is made of."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._frameworks import views
-from tensorkeep._operations.dcp_structure import Notes
+from tensorkeep._native import ItemDraft, SnapshotArena, TensorView
+from tensorkeep._operations.dcp_structure import KeyPath, Notes, dotted
 from tensorkeep._operations.saving import Saver
 from tensorkeep._operations.subclasses import is_wrapper
-from tensorkeep._storage.holding import while_held
+from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._training import capture, live, step_folders
 from tensorkeep._training.capture import OWN_ENTRY
-from tensorkeep._training.step_folders import KeyPath, dotted
 from tensorkeep._values import names
 
 # A named value costs a kilobyte and a millisecond, which a vocabulary, say, would multiply.
@@ -34,16 +34,16 @@ _DEEPEST_PATH = 200
 _AFTER_ALL_VALUES = 1 << 62
 
 
-class Pickled(NamedTuple):
-    """A tensor of a wrapper subclass as a torch zip, which is a copy that every class allows."""
+class Chunk(NamedTuple):
+    """A rank's part of a tensor: a view of dense values, or the item of a wrapper subclass."""
 
-    zipped: bytes
+    content: TensorView | ItemDraft
     shape: torch.Size
     dtype: torch.dtype
 
 
 class Piece(NamedTuple):
-    """A plain value, or this rank's part of a tensor of `shape`.
+    """A plain value, or this rank's `Chunk` of a tensor of `shape`.
 
     `offsets` is None if the rank has no part. With `is_unique`, no other rank has this part.
     """
@@ -60,19 +60,22 @@ class Piece(NamedTuple):
             return hashlib.sha256(repr(self.data).encode()).digest()
         if self.is_unique or self.offsets is None or not self.data.shape.numel():
             return b""
-        if isinstance(self.data, Pickled):
-            return hashlib.sha256(self.data.zipped).digest()
-        return hashlib.sha256(self.data.view(-1).view(torch.uint8).numpy()).digest()
+        self.data.content.stream((hasher := hashlib.sha256()).update)
+        return hasher.digest()
+
+    @property
+    def is_subclass(self) -> bool:
+        return isinstance(self.data, Chunk) and isinstance(self.data.content, ItemDraft)
 
 
 class Snapshot:
-    """`spare` holds the pieces of the save before, whose memory is used again."""
+    """Its pieces refer to the live tensors until it is moved into an arena."""
 
-    def __init__(self, state: Mapping[Any, Any], spare: dict[str, Piece]) -> None:
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self.code = CodeRecorder(keep_numpy=True, keep_storages=True)
         self.pieces: dict[str, Piece] = {}
         self.notes = Notes()
         self._plain_values = names.PlainValues()
-        self._spare = spare
         self._first_names: dict[Any, str] = {}
         self._tensor_names: list[str] = []
         self._buffers = live.buffer_addresses(list(state.values()))
@@ -85,13 +88,22 @@ class Snapshot:
         }
         self._add_file(step_folders.INDEX, index)
 
+    def move_into(self, arena: SnapshotArena) -> None:
+        """Copies the tensors, after which the live state may change."""
+        tensors = {name: self.pieces[name] for name in self._tensor_names}
+        items = [piece.data.content for piece in tensors.values() if piece.is_subclass]
+        dense = {name: piece for name, piece in tensors.items() if not piece.is_subclass}
+        copies = arena.snapshot_items([piece.data.content for piece in dense.values()], items)
+        for (name, piece), view in zip(dense.items(), copies, strict=True):
+            self.pieces[name] = piece._replace(data=piece.data._replace(content=view))
+
     def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
-        tensor_names: list[str] = []
-        self._tensor_names = tensor_names
+        tensors_before = len(self._tensor_names)
         is_bound = live.is_bound_to_rank(source)
         plain: list[Piece] = []
         notes = Notes()
         outline = names.fold(value, (step,), functools.partial(self._outline, plain, notes))
+        tensor_names = self._tensor_names[tensors_before:]
         pieces = [self.pieces[name] for name in tensor_names]
         # These are for other readers. A restore takes plain values from the outline.
         if not is_bound and len(plain) <= _MOST_NAMED_VALUES:
@@ -104,7 +116,7 @@ class Snapshot:
             "name": self._add_file((OWN_ENTRY, "entries", step), outline),
             "tensors": tensor_names,
             "buffers": [dotted(piece.path) for piece in pieces if piece.is_buffer],
-            "subclasses": [dotted(p.path) for p in pieces if isinstance(p.data, Pickled)],
+            "subclasses": [dotted(piece.path) for piece in pieces if piece.is_subclass],
             "is_bound": is_bound,
             "is_trained": live.is_trained(source),
         }
@@ -126,8 +138,11 @@ class Snapshot:
             Saver(file := io.BytesIO(), metadata=metadata, reducer=reducer).save_unreported(tree)
         except UnsavableValueError as error:
             raise UnsavableValueError(f"in the entry {path[-1]!r}, {error.cause}") from error
-        data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        return self._add(Piece(path, data, data.shape, torch.Size([0])))
+        self.code.named |= reducer.named
+        self.code.called |= reducer.called
+        self.code.pickled |= reducer.pickled
+        chunk = self._chunk(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), path)
+        return self._add(Piece(path, chunk, chunk.shape, torch.Size([0])))
 
     def _outline(self, plain: list[Piece], notes: Notes, value: Any, path: KeyPath) -> Any:
         """The value with references in place of its tensors. `plain` collects plain values."""
@@ -150,54 +165,35 @@ class Snapshot:
         )
 
     def _add_tensor(self, value: Any, path: KeyPath) -> dict[str, Any]:
-        tensor = torch.from_numpy(value.copy()) if views.is_numpy(value) else value
+        is_numpy = views.is_numpy(value)
+        # A wrapper's own pickle says whether it is a parameter.
+        is_ordinary = not is_numpy and not is_wrapper(value)
+        shape = torch.Size(value.shape)
         note: dict[str, Any] = {
-            "shape": tuple(tensor.shape),
-            "is_numpy": tensor is not value,
-            "is_parameter": isinstance(tensor, torch.nn.Parameter),
-            "requires_grad": tensor.requires_grad,
+            "shape": tuple(shape),
+            "is_numpy": is_numpy,
+            "is_parameter": is_ordinary and isinstance(value, torch.nn.Parameter),
+            "requires_grad": is_ordinary and value.requires_grad,
         }
-        if isinstance(tensor, DTensor):
-            piece = _shard(tensor, path)
-            note["mesh"] = tensor.device_mesh.mesh_dim_names
-            note["split"] = [
-                kind.dim if type(kind) is Shard else None for kind in tensor.placements
-            ]
+        if isinstance(value, DTensor):
+            piece = _shard(value, path)
+            note["mesh"] = value.device_mesh.mesh_dim_names
+            note["split"] = [kind.dim if type(kind) is Shard else None for kind in value.placements]
         else:
-            origin = torch.Size([0] * tensor.ndim)
-            if is_wrapper(tensor):
-                # Its pickle says whether it is a parameter, and `detach` may lose attributes.
-                note |= {"is_parameter": False, "requires_grad": False}
-                piece = Piece(path, tensor, tensor.shape, origin)
-            else:
-                is_buffer = tensor.data_ptr() in self._buffers
-                piece = Piece(path, tensor.detach(), tensor.shape, origin, is_buffer=is_buffer)
-        if is_wrapper(piece.data):
-            piece = piece._replace(data=_pickled(piece.data, dotted(path)))
-        elif tensor is value:
-            piece = piece._replace(data=self._copy(piece.data, dotted(path)))
-        name = self._add(piece)
+            is_buffer = is_ordinary and value.data_ptr() in self._buffers
+            piece = Piece(path, value, shape, torch.Size([0] * len(shape)), is_buffer=is_buffer)
+        name = self._add(piece._replace(data=self._chunk(piece.data, path)))
         self._tensor_names.append(name)
         return note | {"name": name, "alias": self._first_names.setdefault(_identity(value), name)}
 
-    def _copy(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        spare = self._spare.pop(name, None)
-        memory = spare and spare.data
-        with torch.inference_mode(False):
-            if not (
-                isinstance(memory, torch.Tensor)
-                and (memory.shape, memory.dtype) == (tensor.shape, tensor.dtype)
-            ):
-                memory = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            return while_held([tensor], lambda: memory.copy_(tensor))
-
-
-def _pickled(tensor: torch.Tensor, name: str) -> Pickled:
-    try:
-        Saver(file := io.BytesIO(), keep_numpy=True, keep_storages=True).save_unreported(tensor)
-    except UnsavableValueError as error:
-        raise UnsavableValueError(f"in {name!r}, {error.cause}") from error
-    return Pickled(file.getvalue(), tensor.shape, tensor.dtype)
+    def _chunk(self, array: Any, path: KeyPath) -> Chunk:
+        if is_wrapper(array):
+            try:
+                return Chunk(ItemDraft(array, self.code), array.shape, array.dtype)
+            except UnsavableValueError as error:
+                raise UnsavableValueError(f"in {dotted(path)!r}, {error.cause}") from error
+        view = views.view_of(array if views.is_numpy(array) else array.detach()).on_cpu()
+        return Chunk(view, torch.Size(view.shape), getattr(torch, view.dtype.name))
 
 
 def _shard(tensor: DTensor, path: KeyPath) -> Piece:

@@ -19,21 +19,17 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkeep._errors import CorruptCheckpointError
+from tensorkeep._operations.dcp_structure import KeyPath
+from tensorkeep._operations.dcp_structure import dotted as dotted
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._training.capture import OWN_ENTRY
 from tensorkeep._training.file_reading import ForeignFileError
 
 LAYOUT = 1
 
-KeyPath = tuple[str | int, ...]
-
 MANIFEST = (OWN_ENTRY, "manifest")
 INDEX = (OWN_ENTRY, "index")
 GENERATORS = (OWN_ENTRY, "generators")
-
-
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
 
 
 def own_path(rank: int, name: str) -> KeyPath:

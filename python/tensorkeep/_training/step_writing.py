@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +15,15 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from tensorkeep._distributed.writer import Writer, Written
-from tensorkeep._operations.saving import Saver
+from tensorkeep._native import ItemDraft
+from tensorkeep._operations.dcp_structure import dotted
+from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._training import step_folders
 from tensorkeep._training.ranks import Ranks
-from tensorkeep._training.snapshot import Pickled, Piece
-from tensorkeep._training.step_folders import dotted
+from tensorkeep._training.snapshot import Chunk, Piece
 
 
-class Offer(NamedTuple):
+class Summary(NamedTuple):
     """What a rank says of a piece, so that rank 0 can tell whether the ranks agree on it."""
 
     kind: Any
@@ -32,29 +31,29 @@ class Offer(NamedTuple):
     digest: bytes
 
 
-def offers(pieces: dict[str, Piece], ranks: Ranks) -> dict[str, Offer]:
+def summaries(pieces: dict[str, Piece], ranks: Ranks) -> dict[str, Summary]:
     if ranks.size == 1:
         return {}
     return {
-        name: Offer(
+        name: Summary(
             (piece.shape, getattr(piece.data, "dtype", None)), piece.offsets, piece.digest()
         )
         for name, piece in pieces.items()
     }
 
 
-def differing(offered: list[dict[str, Offer]]) -> set[str]:
+def differing(reported: list[dict[str, Summary]]) -> set[str]:
     """The names that some rank lacks, or of which two ranks hold the same part differently."""
     by_name = defaultdict(list)
-    for of_rank in offered:
-        for name, offer in of_rank.items():
-            by_name[name].append(offer)
+    for of_rank in reported:
+        for name, summary in of_rank.items():
+            by_name[name].append(summary)
     return {
         name
         for name, found in by_name.items()
-        if len(found) < len(offered)
-        or len({offer.kind for offer in found}) > 1
-        or len(set(found)) > len({offer.offsets for offer in found})
+        if len(found) < len(reported)
+        or len({summary.kind for summary in found}) > 1
+        or len(set(found)) > len({summary.offsets for summary in found})
     }
 
 
@@ -91,14 +90,11 @@ class _Planner(DefaultSavePlanner):
         paths = {name: piece.path for name, piece in self._pieces.items()}
         return SavePlan([_item(*pair) for pair in self._pieces.items()], planner_data=paths)
 
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
-        piece = self._pieces[write_item.index.fqn]
-        if isinstance(piece.data, torch.Tensor):
-            return piece.data
-        if isinstance(piece.data, Pickled):
-            return io.BytesIO(piece.data.zipped)
-        Saver(file := io.BytesIO()).save_unreported(piece.data)
-        return file
+    def resolve_data(self, write_item: WriteItem) -> Any:
+        data = self._pieces[write_item.index.fqn].data
+        if isinstance(data, Chunk):
+            return data.content
+        return ItemDraft(data, Reducer(keep_numpy=False, keep_storages=False))
 
 
 def _item(name: str, piece: Piece) -> WriteItem:
@@ -110,8 +106,8 @@ def _item(name: str, piece: Piece) -> WriteItem:
     return WriteItem(MetadataIndex(name, piece.offsets), kind, tensor_data=described)
 
 
-def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], None]) -> Written:
-    """Rank 0 calls `then` once all is durable."""
+def write(pieces: list[Piece], writer: Writer, ranks: Ranks) -> Written:
+    """Returns once rank 0 has committed."""
     planner = _Planner(pieces)
     written: list[Written] = []
     writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
@@ -125,8 +121,13 @@ def write(pieces: list[Piece], writer: Writer, ranks: Ranks, then: Callable[[], 
 
     def commit(results: list[Any]) -> None:
         writer.finish(planner.metadata, results)
-        then()
 
     plan = ranks.scatter("plan a save", planner.create_local_plan, plan_for_all)
-    ranks.decide("write", write_own, commit)
+    try:
+        ranks.decide("write", write_own, commit)
+    except BaseException:
+        writer._close(has_failed=True)
+        raise
+    finally:
+        writer._close()
     return written[0]

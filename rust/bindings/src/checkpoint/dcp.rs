@@ -1,23 +1,22 @@
-//! The native half of `tensorkeep.distributed`: files of items, and single items of them.
+//! Reads the metadata and single items of a distributed checkpoint.
+
+mod save;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorkeep_formats::dcp::{self, Place};
-use tensorkeep_formats::output::{Piece, Sequence};
-use tensorkeep_formats::torch;
+use tensorkeep_formats::dcp::{self, MergedMetadata, Place};
 
-use super::draft::{Draft, collect_contents};
-use super::error::{detached, to_python, unsavable};
+use super::error::{detached, to_python};
 use super::from_python::collect;
+use super::location::Location;
 use super::opened::OpenedFile;
 use super::view::TensorView;
-use crate::dtype;
 use crate::transform::Access;
 
 /// A file, an offset, a length and the descriptors of the transforms.
-type Location = (String, u64, u64, Vec<String>);
+type ItemPlace = (String, u64, u64, Vec<String>);
 
-fn place((file, offset, length, transforms): Location) -> Place {
+fn place((file, offset, length, transforms): ItemPlace) -> Place {
     Place {
         file,
         offset,
@@ -32,7 +31,7 @@ pub struct ItemReader(dcp::ItemReader);
 #[pymethods]
 impl ItemReader {
     #[new]
-    fn new(folder: &super::location::Location, access: &Access) -> Self {
+    fn new(folder: &Location, access: &Access) -> Self {
         Self(dcp::ItemReader::new(&folder.0, &access.0))
     }
 
@@ -40,7 +39,7 @@ impl ItemReader {
         &mut self,
         py: Python<'_>,
         name: &str,
-        location: Location,
+        location: ItemPlace,
         size: u64,
     ) -> PyResult<TensorView> {
         Ok(TensorView(
@@ -52,7 +51,7 @@ impl ItemReader {
         &mut self,
         py: Python<'_>,
         name: &str,
-        location: Location,
+        location: ItemPlace,
         size: u64,
     ) -> PyResult<OpenedFile> {
         OpenedFile::open(py, || self.0.object(name, place(location), size))
@@ -76,27 +75,25 @@ fn check_tiling(
     dcp::check_tiling(name, &shape, chunks.into_iter().map(region).collect()).map_err(to_python)
 }
 
-/// One file of items, and the offset and length of each. With `true`, an item is bytes that are a
-/// torch zip already; otherwise it is a value to save as one.
+/// The pickled metadata as `rank` should see it, the file that it is from, and its fingerprint.
 #[pyfunction]
-fn draft_items(
-    items: Vec<(Bound<'_, PyAny>, bool)>,
-    reducer: &Bound<'_, PyAny>,
-    cast: Option<&Bound<'_, PyAny>>,
-) -> PyResult<(Draft, Vec<(u64, u64)>)> {
-    let cast = cast.map(dtype::from_python).transpose()?;
-    let (mut file, mut ranges) = (Sequence::default(), Vec::new());
-    for (value, is_saved) in items {
-        let item = if is_saved {
-            Piece::Bytes(value.cast::<PyBytes>()?.as_bytes().into()).into()
-        } else {
-            let (contents, root) = collect_contents(&value, reducer)?;
-            torch::draft_with_block_crcs(contents, root, cast).map_err(unsavable)?
-        };
-        let size = item.size();
-        ranges.push((file.append(item), size));
-    }
-    Ok((Draft(Box::new(file)), ranges))
+fn read_dcp_metadata<'py>(
+    py: Python<'py>,
+    folder: &Location,
+    rank: usize,
+) -> PyResult<(Bound<'py, PyBytes>, String, u32)> {
+    let found = detached(py, || MergedMetadata::read(&folder.0, rank))?;
+    Ok((
+        PyBytes::new(py, &found.pickled),
+        found.file,
+        found.fingerprint,
+    ))
+}
+
+/// Raises `ConflictError` if the folder's metadata no longer has this fingerprint.
+#[pyfunction]
+fn check_dcp_not_replaced(py: Python<'_>, folder: &Location, fingerprint: u32) -> PyResult<()> {
+    detached(py, || dcp::check_not_replaced(&folder.0, fingerprint))
 }
 
 /// A plain pickle of a tree that holds no tensors.
@@ -114,6 +111,8 @@ fn pickle_tree<'py>(
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ItemReader>()?;
     module.add_function(wrap_pyfunction!(check_tiling, module)?)?;
-    module.add_function(wrap_pyfunction!(draft_items, module)?)?;
+    module.add_function(wrap_pyfunction!(read_dcp_metadata, module)?)?;
+    module.add_function(wrap_pyfunction!(check_dcp_not_replaced, module)?)?;
+    save::register(module)?;
     module.add_function(wrap_pyfunction!(pickle_tree, module)?)
 }

@@ -9,6 +9,7 @@ use tensorkeep_kernels::crc32;
 use tensorkeep_pickle::Id;
 
 use super::metadata::Place;
+use super::prefetch::Prefetched;
 use crate::error::corrupt;
 use crate::source::{ChunkCache, Chunked, Codec, Decoded, Folder, Span, Spills};
 use crate::{Access, Contents, Result, StreamTransform, Tensor, safetensors, torch};
@@ -22,6 +23,7 @@ type Header = Arc<OnceBox<IndexMap<String, Tensor>>>;
 
 pub struct Items {
     folder: Folder,
+    prefetched: Prefetched,
     spills: Spills,
     chunks: ChunkCache,
     access: Access,
@@ -34,7 +36,7 @@ pub struct Item {
     name: String,
     /// From the item's start to the end of its file.
     onward: Span,
-    length: u64,
+    stored: Span,
     /// The last that was applied comes first.
     transforms: Vec<StreamTransform>,
     spills: Spills,
@@ -46,12 +48,21 @@ impl Items {
     pub fn new(folder: Folder, contents: &Contents) -> Self {
         Self {
             folder,
+            prefetched: Prefetched::default(),
             spills: contents.spills.clone(),
             chunks: contents.chunks.clone(),
             access: contents.access.clone(),
             resolved: HashMap::new(),
             headers: HashMap::new(),
         }
+    }
+
+    /// Where every read is a request, reads these items in as few as it can.
+    pub fn prefetch<'a>(&mut self, places: impl Iterator<Item = &'a Place>) -> Result<()> {
+        if !self.folder.location().store().is_local() {
+            self.prefetched = Prefetched::read(&mut self.folder, places)?;
+        }
+        Ok(())
     }
 
     pub fn has_located_any(&self) -> bool {
@@ -67,6 +78,7 @@ impl Items {
     }
 
     pub fn locate(&mut self, name: &str, place: Place) -> Result<Item> {
+        let prefetched = self.prefetched.get(&place);
         let Place {
             file,
             offset,
@@ -74,7 +86,7 @@ impl Items {
             transforms,
         } = place;
         let whole = self.folder.open(&file)?;
-        whole.slice(offset, length)?;
+        let stored = prefetched.unwrap_or(whole.slice(offset, length)?);
         let undo = transforms
             .iter()
             .rev()
@@ -86,7 +98,7 @@ impl Items {
         Ok(Item {
             name: name.into(),
             onward: whole.skip(offset)?,
-            length,
+            stored,
             transforms,
             chunks: self.chunks.clone(),
             spills: self.spills.clone(),
@@ -113,7 +125,7 @@ impl Item {
             let zip = self
                 .transforms
                 .iter()
-                .try_fold(self.onward.slice(0, self.length)?, decode)?;
+                .try_fold(self.stored.clone(), decode)?;
             Ok(torch::read_zip(contents, &zip)?.root)
         };
         read().map_err(|error: crate::Error| error.in_file(self.onward.name()))
@@ -121,14 +133,14 @@ impl Item {
 
     /// Equal for items of equal content: an item ends in a zip directory, which has its CRCs.
     pub fn fingerprint(&self) -> Result<(u64, u32)> {
-        let tail = self.length.min(64 << 10);
-        let bytes = self.onward.slice(self.length - tail, tail)?.read_all()?;
-        Ok((self.length, crc32(&bytes)))
+        let length = self.stored.size();
+        let tail = self.stored.skip(length.saturating_sub(64 << 10))?;
+        Ok((length, crc32(&tail.read_all()?)))
     }
 
     /// `size` is what the metadata says that its values take, if it is a tensor of some kind.
     pub fn read_object(&self, contents: &mut Contents, size: u64) -> Result<Id> {
-        let inflated = self.length.saturating_mul(MOST_OBJECT_INFLATION);
+        let inflated = self.stored.size().saturating_mul(MOST_OBJECT_INFLATION);
         self.read_zip(contents, size.saturating_add(SLACK).max(inflated))
     }
 

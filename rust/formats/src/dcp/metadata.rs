@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashMapExt};
 use indexmap::IndexMap;
-use tensorkeep_kernels::{DType, crc32};
+use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{self as pickle, Graph, Id};
 
 use super::notes::{self, Notes};
+use super::seal::unsealed;
 use crate::error::{corrupt, over_limit};
 use crate::tensor::Dimensions;
 use crate::torch::{count, dimensions, dtype};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Where an item's bytes are, and what they were passed through, in order of application.
 #[derive(Clone)]
@@ -29,6 +30,15 @@ pub enum SavedValue {
         chunks: Vec<(Vec<Range<usize>>, Place)>,
     },
     Object(Place),
+}
+
+impl SavedValue {
+    pub fn places(&self) -> Vec<&Place> {
+        match self {
+            Self::Tensor { chunks, .. } => chunks.iter().map(|(_, place)| place).collect(),
+            Self::Object(place) => vec![place],
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -62,27 +72,6 @@ pub struct Saved {
 
 pub fn malformed(what: &str) -> Error {
     corrupt!("the metadata is malformed: {what} cannot be read")
-}
-
-/// Our writer puts this and a CRC-32 after the pickle, where torch does not look.
-const SEAL: &[u8] = b"TKCRC1";
-
-/// The pickle, checked if it has our checksum.
-fn unsealed(bytes: &[u8]) -> Result<&[u8]> {
-    let sealed = bytes
-        .split_last_chunk()
-        .and_then(|(rest, crc)| Some((rest.strip_suffix(SEAL)?, u32::from_le_bytes(*crc))));
-    let Some((pickled, expected)) = sealed else {
-        return Ok(bytes);
-    };
-    match crc32(pickled) {
-        found if found == expected => Ok(pickled),
-        found => Err(Error::from(ErrorKind::Checksum {
-            record: "the metadata".into(),
-            expected,
-            found,
-        })),
-    }
 }
 
 /// The files that a metadata file places items in.

@@ -1,24 +1,33 @@
 //! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
 
+mod encoding;
 mod files;
 mod item;
+mod merged;
 mod metadata;
 mod notes;
+mod prefetch;
 mod replicas;
+mod seal;
 mod single;
 mod subclasses;
 mod tree;
+mod writer;
 
 use std::sync::Arc;
 
 use tensorkeep_pickle::{Id, Node};
 
+pub use self::encoding::{Encode, ItemCodec, ItemTransform};
 pub use self::files::DcpFiles;
-use self::files::{METADATA, rank_of_items};
+pub(crate) use self::files::matches;
+use self::files::{metadata_files, unless_unfinished};
 use self::item::Items;
+pub use self::merged::{MergedMetadata, check_not_replaced};
 pub use self::metadata::Place;
 use self::metadata::{Saved, SavedValue};
 pub use self::single::{ItemReader, check_tiling};
+pub use self::writer::{RankSave, check_not_shadowed, check_vacant, draft_item};
 use crate::error::corrupt;
 use crate::open::{Found, read_file};
 use crate::source::Folder;
@@ -28,23 +37,11 @@ use crate::{Contents, ErrorKind, Format, Layout, Result, Storage, Tensor};
 /// Where Lightning keeps everything but model and optimizer state.
 pub(crate) const LIGHTNING_EXTRAS: &str = "meta.pt";
 
-fn is_rank_metadata(name: &str) -> bool {
-    name.starts_with("__") && name.ends_with(".metadata")
+pub(crate) fn read(contents: &mut Contents, folder: Folder, names: &[String]) -> Result<Found> {
+    read_tree(contents, folder, names).map_err(|error| unless_unfinished(error, names))
 }
 
-/// Whether a folder with these names is a distributed checkpoint, sound or not. The items of a save
-/// that has not finished do not make it one.
-pub(crate) fn matches(names: &[String]) -> bool {
-    let is_saving = names
-        .iter()
-        .any(|name| tensorkeep_store::publish::is_marker(name));
-    let is_ours = |name: &String| {
-        name == METADATA || is_rank_metadata(name) || (!is_saving && name.ends_with(".distcp"))
-    };
-    names.iter().any(is_ours)
-}
-
-pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]) -> Result<Found> {
+fn read_tree(contents: &mut Contents, mut folder: Folder, names: &[String]) -> Result<Found> {
     let mut saved = Saved::default();
     for name in metadata_files(names)? {
         let file = folder.open(name)?;
@@ -57,16 +54,19 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
         .then(|| folder.open(LIGHTNING_EXTRAS))
         .transpose()?;
     if saved.is_foreign {
-        let wrapped = saved
-            .values
-            .iter()
-            .filter(|(_, values)| subclasses::looks_like_one(&mut folder, &values[0]));
-        saved
-            .notes
-            .subclasses
-            .extend(wrapped.map(|(name, _)| name.clone()));
+        let wrapped = subclasses::find(&mut folder, &saved.values);
+        saved.notes.subclasses.extend(wrapped);
     }
     let mut items = Items::new(folder, contents);
+    // Values other than dense tensors are read now, since the tree is made of them.
+    let needed_now = saved.values.iter().flat_map(|(name, values)| {
+        let is_subclass = saved.notes.subclasses.contains(name);
+        let is_needed = move |value: &&SavedValue| {
+            is_subclass || values.len() > 1 || matches!(value, SavedValue::Object(_))
+        };
+        values.iter().filter(is_needed).flat_map(SavedValue::places)
+    });
+    items.prefetch(needed_now)?;
     saved.notes.fit_among(saved.paths.values());
     let mut empty_dicts = saved.notes.empty_dicts.iter().peekable();
     let mut tree = tree::Tree::new(&mut contents.graph, saved.values.len(), &saved.notes);
@@ -104,40 +104,6 @@ pub(crate) fn read(contents: &mut Contents, mut folder: Folder, names: &[String]
             .ok_or_else(|| corrupt!("{LIGHTNING_EXTRAS} is not a dict"))?;
     }
     Ok(Found::new(Format::Distributed, tree.root()))
-}
-
-/// The coordinator's file or, after a save without collectives, every rank's.
-fn metadata_files(names: &[String]) -> Result<Vec<&str>> {
-    let has = |wanted: &str| {
-        names
-            .binary_search_by(|name| name.as_str().cmp(wanted))
-            .is_ok()
-    };
-    if has(".metadata") {
-        return Ok(vec![".metadata"]);
-    }
-    let mut files: Vec<_> = names
-        .iter()
-        .map(String::as_str)
-        .filter(|name| is_rank_metadata(name))
-        .collect();
-    files.sort_by_key(|name| (name.len(), *name));
-    if files.is_empty() {
-        return Err(ErrorKind::Incomplete(
-            "the distributed checkpoint is incomplete: .metadata is missing, so its save may not have finished".into()
-        ).into());
-    }
-    let ranks = names.iter().filter_map(|name| rank_of_items(name));
-    match (0..files.len())
-        .chain(ranks)
-        .map(|rank| format!("__{rank}.metadata"))
-        .find(|name| !has(name))
-    {
-        Some(missing) => Err(corrupt!(
-            "the distributed checkpoint is incomplete: {missing} is missing"
-        )),
-        None => Ok(files),
-    }
 }
 
 fn read_value(

@@ -1,9 +1,11 @@
 //! Tensors of wrapper subclasses, such as torchao's. The metadata describes one as it does a dense
 //! tensor, but each of its items is a pickled object that holds other tensors.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
 
+use indexmap::IndexMap;
 use tensorkeep_pickle::{Id, Node};
 use tensorkeep_transform::descriptor;
 
@@ -17,13 +19,31 @@ use crate::{Contents, Result};
 const HEAD_SIZE: u64 = 320;
 const REBUILDS_DENSE: &[u8] = b"\n_rebuild_tensor";
 
-/// Looks at the start of the first item, since torch's own metadata does not tell.
-pub fn looks_like_one(folder: &mut Folder, value: &SavedValue) -> bool {
-    let SavedValue::Tensor { chunks, .. } = value else {
-        return false;
+/// The names of such tensors. torch's own metadata does not tell, so this looks at their items.
+///
+/// Where every read is a request, one item answers for all of its dtype, shape and stored length.
+pub fn find(folder: &mut Folder, values: &IndexMap<String, Vec<SavedValue>>) -> Vec<String> {
+    let (is_local, mut answers) = (folder.location().store().is_local(), HashMap::new());
+    let mut is_one = |value: &SavedValue| {
+        let SavedValue::Tensor { dtype, chunks, .. } = value else {
+            return false;
+        };
+        chunks.first().is_some_and(|(region, place)| {
+            if is_local || !place.transforms.is_empty() {
+                return looks_like_one(folder, place);
+            }
+            let shape: Vec<_> = region.iter().map(Range::len).collect();
+            *answers
+                .entry((dtype.name(), shape, place.length))
+                .or_insert_with(|| looks_like_one(folder, place))
+        })
     };
-    let head = chunks.first().and_then(|(_, place)| head(folder, place));
-    head.is_some_and(|head| {
+    let found = values.iter().filter(|(_, values)| is_one(&values[0]));
+    found.map(|(name, _)| name.clone()).collect()
+}
+
+fn looks_like_one(folder: &mut Folder, place: &Place) -> bool {
+    head(folder, place).is_some_and(|head| {
         let mut windows = head.windows(REBUILDS_DENSE.len());
         head.starts_with(b"PK\x03\x04") && !windows.any(|window| window == REBUILDS_DENSE)
     })

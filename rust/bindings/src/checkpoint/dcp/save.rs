@@ -1,0 +1,240 @@
+//! Drafts the items of a distributed checkpoint, copies them for later, and saves them.
+
+use std::collections::HashSet;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
+use tensorkeep_formats::dcp::{self, Encode, ItemCodec, ItemTransform, RankSave};
+use tensorkeep_formats::output::{self, Draft, Order, Piece, Sequence, Sink};
+use tensorkeep_formats::{Result, Tensor};
+
+use super::ItemPlace;
+use crate::checkpoint::bulk::Progress;
+use crate::checkpoint::draft::collect_contents;
+use crate::checkpoint::error::{detached, unsavable};
+use crate::checkpoint::file_object::{WriteFunction, attached};
+use crate::checkpoint::location::Location;
+use crate::checkpoint::run::SnapshotArena;
+use crate::checkpoint::view::TensorView;
+use crate::dtype;
+use crate::memory::Hold;
+use crate::transform::Chain;
+
+/// One item, ready to be written once. Its tensors have not been read yet.
+#[pyclass(module = "tensorkeep._native")]
+struct ItemDraft(Sequence);
+
+#[pymethods]
+impl ItemDraft {
+    #[new]
+    #[pyo3(signature = (value, reducer, cast=None))]
+    fn new(
+        value: &Bound<'_, PyAny>,
+        reducer: &Bound<'_, PyAny>,
+        cast: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let cast = cast.map(dtype::from_python).transpose()?;
+        let (contents, root) = collect_contents(value, reducer)?;
+        Ok(Self(
+            dcp::draft_item(contents, root, cast).map_err(unsavable)?,
+        ))
+    }
+
+    /// The item whose bytes are a torch zip already.
+    #[staticmethod]
+    fn of_zip(zip: &[u8]) -> Self {
+        Self(Piece::Bytes(zip.into()).into())
+    }
+
+    /// Calls `write` with the item's bytes, a block at a time.
+    fn stream(&mut self, py: Python<'_>, write: Py<PyAny>) -> PyResult<()> {
+        stream(py, &mut self.0, write)
+    }
+}
+
+/// Takes few and large blocks, since a background thread may wait long for the GIL each time.
+struct InLargeBlocks(WriteFunction);
+
+impl Sink for InLargeBlocks {
+    fn block_size(&self) -> usize {
+        16 << 20
+    }
+
+    fn order(&self) -> Order {
+        self.0.order()
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.0.write_at(offset, bytes)
+    }
+}
+
+fn stream(py: Python<'_>, bytes: &mut Sequence, write: Py<PyAny>) -> PyResult<()> {
+    let _hold = Hold::tensors(py, bytes.tensors_mut())?;
+    let sink = InLargeBlocks(WriteFunction(write));
+    detached(py, || bytes.write(&sink, &Progress::default().0))
+}
+
+fn values_of(tensor: &Tensor) -> PyResult<Piece> {
+    Piece::tensor(tensor.clone(), tensor.dtype()).map_err(unsavable)
+}
+
+#[pymethods]
+impl TensorView {
+    /// Calls `write` with the bytes of the row-major values, a block at a time.
+    fn stream(&self, py: Python<'_>, write: Py<PyAny>) -> PyResult<()> {
+        stream(py, &mut values_of(&self.0.tensor)?.into(), write)
+    }
+}
+
+#[pymethods]
+impl SnapshotArena {
+    /// Copies all the tensors here. Returns the copies of `views`, and points `items` at theirs.
+    fn snapshot_items(
+        &mut self,
+        py: Python<'_>,
+        views: Vec<PyRef<'_, TensorView>>,
+        mut items: Vec<PyRefMut<'_, ItemDraft>>,
+    ) -> PyResult<Vec<TensorView>> {
+        let mut entries: Vec<_> = views.iter().map(|view| view.0.clone()).collect();
+        let of_items = items.iter_mut().flat_map(|item| item.0.tensors_mut());
+        let of_views = entries.iter_mut().map(|entry| &mut entry.tensor);
+        let tensors: Vec<_> = of_views.chain(of_items).collect();
+        let mut all = Sequence::default();
+        for tensor in &tensors {
+            all.push(values_of(tensor)?);
+        }
+        let _hold = Hold::tensors(py, all.tensors_mut())?;
+        detached(py, || output::snapshot(&mut all, &mut self.0))?;
+        for (tensor, copy) in tensors.into_iter().zip(all.tensors_mut()) {
+            std::mem::swap(tensor, copy);
+        }
+        Ok(entries.into_iter().map(TensorView).collect())
+    }
+}
+
+#[derive(FromPyObject)]
+enum Codec<'py> {
+    ZstdLevel(i32),
+    Chain(Bound<'py, Chain>),
+    /// A function that starts a stream, and returns its `encode(data, ends) -> bytes`.
+    Python(Py<PyAny>),
+}
+
+impl From<Codec<'_>> for ItemCodec {
+    fn from(codec: Codec<'_>) -> Self {
+        match codec {
+            Codec::ZstdLevel(level) => Self::Zstd { level },
+            Codec::Chain(chain) => Self::Chunked(chain.get().0.clone()),
+            Codec::Python(start) => Self::Other(Box::new(move || {
+                attached(|py| start.call0(py)).map(python_encoder)
+            })),
+        }
+    }
+}
+
+fn python_encoder(encode: Py<PyAny>) -> Encode {
+    Box::new(move |data, ends| {
+        attached(|py| {
+            let output = encode.bind(py).call1((PyBytes::new(py, data), ends))?;
+            Ok(output.extract::<PyBackedBytes>()?.to_vec().into())
+        })
+    })
+}
+
+/// One rank's share of a save. It ends with a commit, with `close` or `abandon`, or when it is dropped.
+#[pyclass(weakref, module = "tensorkeep._native")]
+struct DcpSave(Option<RankSave>);
+
+fn ended() -> PyErr {
+    PyValueError::new_err("the save is over")
+}
+
+#[pymethods]
+impl DcpSave {
+    /// The coordinator also clears up after killed saves.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        folder: &Location,
+        durable: bool,
+        is_coordinator: bool,
+    ) -> PyResult<Self> {
+        let start = if is_coordinator {
+            RankSave::begin
+        } else {
+            RankSave::join
+        };
+        Ok(Self(Some(detached(py, || start(&folder.0, durable))?)))
+    }
+
+    /// Raises `FileExistsError` if `rank` cannot save here without collectives.
+    #[staticmethod]
+    fn check_vacant(py: Python<'_>, folder: &Location, rank: usize) -> PyResult<()> {
+        detached(py, || dcp::check_vacant(&folder.0, rank))
+    }
+
+    /// Raises `FileExistsError` if readers would merge another file over the checkpoint.
+    #[staticmethod]
+    fn check_not_shadowed(py: Python<'_>, folder: &Location) -> PyResult<()> {
+        detached(py, || dcp::check_not_shadowed(&folder.0))
+    }
+
+    /// Writes the rank's file, and uses the items up. A transform is a descriptor and a codec.
+    fn write(
+        &mut self,
+        py: Python<'_>,
+        rank: usize,
+        items: Vec<PyRefMut<'_, ItemDraft>>,
+        transform: Option<(String, Codec<'_>)>,
+        progress: &Progress,
+    ) -> PyResult<Vec<ItemPlace>> {
+        let save = self.0.as_mut().ok_or_else(ended)?;
+        let take = |mut item: PyRefMut<'_, ItemDraft>| std::mem::take(&mut item.0);
+        let mut items: Vec<_> = items.into_iter().map(take).collect();
+        let transform = transform.map(|(descriptor, codec)| ItemTransform {
+            descriptor,
+            codec: codec.into(),
+        });
+        let _hold = Hold::tensors(py, items.iter_mut().flat_map(Draft::tensors_mut))?;
+        let places = detached(py, || {
+            save.write(rank, items, transform.as_ref(), &progress.0)
+        })?;
+        let row = |place: dcp::Place| (place.file, place.offset, place.length, place.transforms);
+        Ok(places.into_iter().map(row).collect())
+    }
+
+    /// Leaves the rank's file to the coordinator.
+    fn hand_over(&mut self) -> PyResult<()> {
+        self.0.as_mut().map(RankSave::hand_over).ok_or_else(ended)
+    }
+
+    fn commit(&mut self, py: Python<'_>, pickled: &[u8], files: HashSet<String>) -> PyResult<()> {
+        let save = self.0.take().ok_or_else(ended)?;
+        detached(py, || save.commit(pickled, &files))
+    }
+
+    fn commit_own_share(&mut self, py: Python<'_>, rank: usize, pickled: &[u8]) -> PyResult<()> {
+        let save = self.0.take().ok_or_else(ended)?;
+        detached(py, || save.commit_own_share(rank, pickled))
+    }
+
+    /// Ends this rank's part. Its file goes, unless it was committed or handed over.
+    fn close(&mut self, py: Python<'_>) {
+        let save = self.0.take();
+        py.detach(|| drop(save));
+    }
+
+    /// As `close`, and removes the handed-over files of a save that has failed.
+    fn abandon(&mut self, py: Python<'_>) {
+        let save = self.0.take();
+        py.detach(|| save.map(RankSave::abandon));
+    }
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<ItemDraft>()?;
+    module.add_class::<DcpSave>()
+}

@@ -1,0 +1,156 @@
+//! Saves a distributed checkpoint. Each rank writes one file of items under a name that no other
+//! save has, and replacing `.metadata` commits them all.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tensorkeep_kernels::DType;
+use tensorkeep_pickle::Id;
+use tensorkeep_store::Location;
+use tensorkeep_store::publish::{self, Publication};
+
+use super::encoding::{self, ItemTransform};
+use super::files::{DcpFiles, METADATA, items_name, rank_metadata_name};
+use super::metadata::Place;
+use super::seal::sealed;
+use crate::output::{Draft, Sequence};
+use crate::{Contents, ErrorKind, Progress, Result, torch};
+
+/// Items up to this size come first in their file, so that a reader gets them in one request.
+const SMALL_ITEM: u64 = 16 << 10;
+
+/// The item that holds the value `root`.
+pub fn draft_item(mut contents: Contents, root: Id, cast: Option<DType>) -> Result<Sequence> {
+    if cast.is_some() {
+        contents.spare_counters();
+    }
+    torch::draft_with_block_crcs(contents, root, cast)
+}
+
+/// One rank's share of a save. Dropping it removes its file, unless that is committed or handed over.
+pub struct RankSave {
+    folder: Location,
+    publication: Publication,
+}
+
+impl RankSave {
+    /// For the rank that will commit. It first removes what killed saves left.
+    pub fn begin(folder: &Location, durable: bool) -> Result<Self> {
+        Ok(Self {
+            folder: folder.clone(),
+            publication: Publication::begin(folder, Arc::new(DcpFiles), durable)?,
+        })
+    }
+
+    /// For every other rank.
+    pub fn join(folder: &Location, durable: bool) -> Result<Self> {
+        Ok(Self {
+            folder: folder.clone(),
+            publication: Publication::join(folder, Arc::new(DcpFiles), durable)?,
+        })
+    }
+
+    /// Writes the rank's file, and says where in it each item is.
+    pub fn write(
+        &mut self,
+        rank: usize,
+        items: Vec<Sequence>,
+        transform: Option<&ItemTransform>,
+        progress: &Progress,
+    ) -> Result<Vec<Place>> {
+        if items.is_empty() {
+            return Ok(Vec::new());
+        }
+        let file = items_name(rank, self.publication.tag());
+        let mut numbered: Vec<_> = items.into_iter().enumerate().collect();
+        numbered.sort_by_key(|(_, item)| item.size() > SMALL_ITEM);
+        let (numbers, items): (Vec<_>, Vec<_>) = numbered.into_iter().unzip();
+        let ranges = match transform {
+            None => self.write_plain(&file, items, progress)?,
+            Some(transform) => self.write_transformed(&file, &items, transform, progress)?,
+        };
+        let mut ranges: Vec<_> = numbers.into_iter().zip(ranges).collect();
+        ranges.sort_by_key(|(number, _)| *number);
+        let place = |(_, range): (usize, Range<u64>)| Place {
+            file: file.clone(),
+            offset: range.start,
+            length: range.end - range.start,
+            transforms: Vec::from_iter(transform.map(|it| it.descriptor.clone())),
+        };
+        Ok(ranges.into_iter().map(place).collect())
+    }
+
+    fn write_plain(
+        &mut self,
+        name: &str,
+        items: Vec<Sequence>,
+        progress: &Progress,
+    ) -> Result<Vec<Range<u64>>> {
+        let mut file = Sequence::default();
+        let append = |item| file.append(item)..file.size();
+        let ranges = items.into_iter().map(append).collect();
+        progress.expect(file.work());
+        self.publication
+            .write(name, None, |sink| file.write(sink, progress))?;
+        Ok(ranges)
+    }
+
+    fn write_transformed(
+        &mut self,
+        name: &str,
+        items: &[Sequence],
+        transform: &ItemTransform,
+        progress: &Progress,
+    ) -> Result<Vec<Range<u64>>> {
+        progress.expect(items.iter().map(Draft::work).sum());
+        let ranges = RefCell::default();
+        self.publication.write(name, None, |sink| {
+            ranges.replace(encoding::write(items, &transform.codec, sink, progress)?);
+            Ok(())
+        })?;
+        Ok(ranges.into_inner())
+    }
+
+    /// Leaves the file to the rank that commits. It is safe from other saves until this is dropped.
+    pub fn hand_over(&mut self) {
+        self.publication.hand_over();
+    }
+
+    /// Makes the pickled metadata, which places items in `files`, the folder's checkpoint.
+    pub fn commit(self, pickled: &[u8], files: &HashSet<String>) -> Result<()> {
+        self.publication.commit(&sealed(pickled), files)
+    }
+
+    /// Commits this rank's items alone, in a save without collectives.
+    pub fn commit_own_share(self, rank: usize, pickled: &[u8]) -> Result<()> {
+        self.publication
+            .commit_own_share(&rank_metadata_name(rank), &sealed(pickled))
+    }
+
+    /// Gives up a save that has failed, and removes the files that no commit can refer to now.
+    pub fn abandon(self) {
+        drop(self.publication);
+        publish::sweep(&self.folder, &DcpFiles);
+    }
+}
+
+/// Fails if the folder has a checkpoint, which ranks that commit one by one could not replace whole.
+pub fn check_vacant(folder: &Location, rank: usize) -> Result<()> {
+    for name in [METADATA, &rank_metadata_name(rank)] {
+        if folder.join(name).stat()?.is_some() {
+            return Err(ErrorKind::Shadowed(format!(
+                "{folder} holds a checkpoint, which ranks that save with use_collectives=False \
+                 cannot replace all at once; save to a new folder"
+            ))
+            .into());
+        }
+    }
+    Ok(())
+}
+
+/// Fails if readers of the folder would merge another file over a new checkpoint.
+pub fn check_not_shadowed(folder: &Location) -> Result<()> {
+    crate::check_not_shadowed(folder, METADATA)
+}
