@@ -194,3 +194,15 @@ def test_an_optimizer_of_other_parameters_is_refused_before_any_write():
             tree := {"w": torch.zeros(2), "opt": torch.optim.SGD(layer.parameters())}, saved(state)
         )
     assert not tree["w"].any()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tie_is_compared_in_the_destination_s_dtype(order):
+    exact = ramp(3, 3) / 7
+    data = saved([exact, exact.bfloat16()][::order])
+    tk.load_into([weight := torch.zeros(3, 3, dtype=torch.bfloat16), weight], data)
+    assert torch.equal(weight, exact.bfloat16())
+    with pytest.raises(tk.MismatchError, match="tied"):
+        tk.load_into([weight, weight], saved([exact + 1, exact.bfloat16()]))
+    with pytest.raises(tk.MismatchError, match="tied"):
+        tk.load_into([wide := torch.zeros(3, 3), wide], data)

@@ -169,11 +169,10 @@ def _repeated_names(
         pairs = [(saved[name], _tensor_of(targets[name])) for name in present]
         for name, pair in zip(present[1:], pairs[1:], strict=True):
             if not ties.agree(pairs[0], pair, verify):
-                faults.append(f"{present[0]!r} and {name!r} are tied here, but differ in it")
+                faults.append(ties.conflict(present[0], name))
             elif not _loads_itself(targets[name]):
                 repeated.add(name)
-    if faults:
-        raise MismatchError(f"it does not fit the destination: {first_few(faults, '; ')}")
+    ties.refuse(faults)
     return repeated
 
 

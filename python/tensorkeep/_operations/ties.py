@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from tensorkeep import _native
+from tensorkeep._errors import MismatchError, first_few
 from tensorkeep._frameworks.views import address_of, is_numpy, is_torch, wraps_tensors
 from tensorkeep._native import Progress, TensorView
 from tensorkeep._values import flat, names
@@ -32,7 +33,7 @@ def _strides(array: Any) -> tuple[int, ...] | None:
     return tuple(array.strides if is_numpy(array) else array.stride())
 
 
-def _order(array: Any) -> list[int] | None:
+def order_of(array: Any) -> list[int] | None:
     """The dimensions from the slowest in memory, so that a transposed tie lines up."""
     strides = _strides(array)
     if strides is None:
@@ -55,17 +56,40 @@ def groups(arrays: dict[str, Any]) -> list[list[str]]:
     return [group for group in tied.values() if len(group) > 1]
 
 
+def conflict(first: str, second: str) -> str:
+    return f"{first!r} and {second!r} are tied here, but differ in it"
+
+
+def refuse(conflicts: list[str]) -> None:
+    if conflicts:
+        raise MismatchError(f"it does not fit the destination: {first_few(conflicts, '; ')}")
+
+
 def agree(first: tuple[Any, Any], second: tuple[Any, Any], verify: bool) -> bool:
     """Whether two saved values, each with its destination, would write the same there."""
     views = [flat.dense_view(value) for value, _ in (first, second)]
     if views[0] is None or views[1] is None:
         return _same_parts(first[0], second[0], verify)
     a, b = (
-        view if (order := _order(target)) is None else view.arrange(list(order))
+        view if (order := order_of(target)) is None else view.arrange(list(order))
         for view, (_, target) in zip(views, (first, second), strict=True)
         if view is not None
     )
-    return _same_values(a, b, verify)
+    if _same_values(a, b, verify):
+        return True
+    # Values that differ in the file may be equal once they are cast to the destination's dtype.
+    cast = _dtype_of(first[1])
+    if cast is None or a.dtype == b.dtype == cast or not flat.has_casts(a.dtype, b.dtype, cast):
+        return False
+    is_comparable = a.shape == b.shape and a.has_data and b.has_data
+    return is_comparable and not _native.compare_views(a, b, verify, Progress(), cast)[0]
+
+
+def _dtype_of(array: Any) -> _native.dtype | None:
+    try:
+        return _native._as_dtype(array.dtype)
+    except (AttributeError, TypeError, ValueError):
+        return None
 
 
 def _same_values(a: TensorView, b: TensorView, verify: bool) -> bool:

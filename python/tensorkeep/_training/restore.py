@@ -14,6 +14,7 @@ from tensorkeep._forks import cached_property
 from tensorkeep._frameworks import generators
 from tensorkeep._frameworks.placing import request_for
 from tensorkeep._frameworks.views import is_instance, is_module, is_numpy, is_torch, view_of
+from tensorkeep._operations import ties
 from tensorkeep._storage import cuda
 from tensorkeep._training import destinations
 from tensorkeep._training.capture import as_stateful, members
@@ -66,6 +67,10 @@ class Restoration:
         self._tuples: dict[tuple[int, int], Any] = {}
         self._live_tensors: list[Any] = []
         self._recast: set[int] = set()
+        # Each module's name, a key in it, and the live and saved tensors. Ties need a closer look
+        # only if some memory is claimed for two saved tensors.
+        self._is_contested = False
+        self._module_tensors: list[tuple[str, str, Any, Any]] = []
         # Plain arrays are read together, as long as no object loads between them.
         self._batch: list[Fill] | None = None
         # These choose stand-ins once the whole state has been seen.
@@ -80,12 +85,23 @@ class Restoration:
             value = names.fold(pair, names.key_text(key), self._merge)
             if key not in state or value is not state[key]:
                 self._changes.append(_Change(functools.partial(state.__setitem__, key), value))
+        if self._is_contested:
+            self._check_ties()
         if self._faults:
             raise MismatchError(f"it does not fit the state: {first_few(self._faults, '; ')}")
         for change, choose in self._choices:
             change.arguments[0], change.fills, _ = choose()
         self._choices = []
         self._read()
+
+    def _check_ties(self) -> None:
+        pairs = {
+            f"{name}.{key}": (saved.view if type(saved) is Unread else saved, live)
+            for name, key, live, saved in self._module_tensors
+        }
+        for first, *others in ties.groups({name: live for name, (_, live) in pairs.items()}):
+            differing = (at for at in others if not ties.agree(pairs[first], pairs[at], True))
+            self._faults += (ties.conflict(first, name) for name in differing)
 
     def _read(self) -> None:
         filled = [saved for change in self._changes for saved, _ in change.fills]
@@ -299,7 +315,8 @@ class Restoration:
             if tensor.is_meta and (type(other) is Unread or not other.is_meta):
                 self._faults.append(f"'{name}.{key}' is a meta tensor; call to_empty() first")
             elif tensor.shape == other.shape and is_writable(tensor):
-                self._claim(tensor, other)
+                self._is_contested |= not self._claim(tensor, other)
+                self._module_tensors.append((name, key, tensor, other))
             elif tensor.shape != other.shape and not (
                 id(tensor) in resizable or key.endswith("_extra_state")
             ):

@@ -188,17 +188,20 @@ fn verify_views(py: Python<'_>, views: Vec<Bound<'_, TensorView>>) -> PyResult<(
 
 /// How many elements differ, and by how much at most.
 #[pyfunction]
+#[pyo3(signature = (a, b, verify, progress, cast=None))]
 fn compare_views(
     py: Python<'_>,
     a: &TensorView,
     b: &TensorView,
     verify: bool,
     progress: &Progress,
+    cast: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<(u64, Option<f64>)> {
+    let cast = cast.map(dtype::from_python).transpose()?;
     let (mut a, mut b) = (a.0.tensor.clone(), b.0.tensor.clone());
     let _hold = Hold::tensors(py, [&mut a, &mut b])?;
     let difference = detached(py, || {
-        bulk::compare(&a, &b, policy(Some(verify)), &progress.0)
+        bulk::compare(&a, &b, cast, policy(Some(verify)), &progress.0)
     })?;
     Ok((difference.count, difference.largest))
 }

@@ -16,8 +16,17 @@ pub struct Difference {
 }
 
 /// Compares tensors of one shape: bit by bit if their dtypes match, and otherwise by value.
-pub fn compare(a: &Tensor, b: &Tensor, verify: Verify, progress: &Progress) -> Result<Difference> {
-    let same_dtype = a.dtype() == b.dtype();
+///
+/// With `cast`, both are compared as they would be in that dtype.
+pub fn compare(
+    a: &Tensor,
+    b: &Tensor,
+    cast: Option<DType>,
+    verify: Verify,
+    progress: &Progress,
+) -> Result<Difference> {
+    let (a_dtype, b_dtype) = (cast.unwrap_or(a.dtype()), cast.unwrap_or(b.dtype()));
+    let same_dtype = a_dtype == b_dtype;
     if a.layout().shape() != b.layout().shape()
         || !(same_dtype || (a.dtype().is_castable() && b.dtype().is_castable()))
     {
@@ -25,9 +34,9 @@ pub fn compare(a: &Tensor, b: &Tensor, verify: Verify, progress: &Progress) -> R
             "tensors of different shapes, or of dtypes with no casts, cannot be compared"
         ));
     }
-    a.check_readable(a.dtype())?;
-    b.check_readable(b.dtype())?;
-    let (numel, widest) = (a.layout().numel(), a.dtype().size().max(b.dtype().size()));
+    a.check_readable(a_dtype)?;
+    b.check_readable(b_dtype)?;
+    let (numel, widest) = (a.layout().numel(), a_dtype.size().max(b_dtype.size()));
     let step = (a.block_size().max(b.block_size()) / widest)
         .min(numel)
         .max(1);
@@ -37,13 +46,13 @@ pub fn compare(a: &Tensor, b: &Tensor, verify: Verify, progress: &Progress) -> R
         let (mut left, mut right) = (Vec::new(), Vec::new());
         Ok(move |index: usize| {
             let count = step.min(numel - index * step);
-            for (tensor, block) in [(a, &mut left), (b, &mut right)] {
-                block.resize(count * tensor.dtype().size(), 0);
-                tensor.read(pass, index * step, tensor.dtype(), block)?;
+            for (tensor, dtype, block) in [(a, a_dtype, &mut left), (b, b_dtype, &mut right)] {
+                block.resize(count * dtype.size(), 0);
+                tensor.read(pass, index * step, dtype, block)?;
             }
             progress.advance(left.len() as u64);
             if !same_dtype || left != right {
-                let found = compare_blocks((a.dtype(), &left), (b.dtype(), &right))?;
+                let found = compare_blocks((a_dtype, &left), (b_dtype, &right))?;
                 total
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner)
