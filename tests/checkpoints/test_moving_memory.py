@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import threading
 
 import pytest
@@ -200,3 +201,32 @@ def test_a_write_waits_for_a_move_that_has_begun():
     write_held([tensor], write)
     mover.join()
     assert tensor[:4].tolist() == [7] * 4
+
+
+def test_an_array_made_during_a_save_still_bars_resizing():
+    tensor, arrays = values(), []
+    tk.save(tensor, Meddling(lambda: arrays.append(tensor.numpy())))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert arrays[0][-1] == COUNT - 1
+
+
+def test_older_views_and_passing_ones_do_not_bar_resizing():
+    view = (tensor := values())[:2]
+    tk.save([tensor, view], Meddling(lambda: tensor[1:].sum()))
+    assert tensor.untyped_storage().resizable()
+
+
+def test_a_child_forked_during_a_save_can_resize():
+    tensor, statuses = torch.arange(8), []
+
+    def fork():
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(tensor.resize_(99)[:8].tolist() != list(range(8)))
+            finally:
+                os._exit(2)
+        statuses.append(os.waitpid(child, 0)[1])
+
+    tk.save(tensor, Meddling(fork))
+    assert statuses == [0]

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -24,10 +25,13 @@ is_shared = _StorageBase.is_shared
 # Without it, in an older torch, moves are followed but the memory is not kept.
 swap_memory = getattr(_StorageBase, "_swap_data_ptr_", None)
 pointer_to = torch._C._construct_storage_from_data_pointer
+users_of = torch._C._storage_Use_Count
 CPU = torch.device("cpu")
 
 # A storage moves to shared memory once, or again if the sharing strategy changes.
 _MAX_WRITES = 4
+
+os.register_at_fork(after_in_child=lambda: _native.end_inherited_holds())
 
 
 def while_held(tensors: Iterable[Any], work: Callable[[], T]) -> T:

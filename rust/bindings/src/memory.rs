@@ -114,6 +114,7 @@ fn empty_cache(py: Python<'_>) -> PyResult<()> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Memory>()?;
+    module.add_function(wrap_pyfunction!(hold::end_inherited_holds, module)?)?;
     module.add_function(wrap_pyfunction!(hold::call_holding, module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, module)?)
 }

@@ -73,6 +73,7 @@ attributes! {
         POINTER_TO = "pointer_to",
         SIZE_OF = "size_of",
         SWAP_MEMORY = "swap_memory",
+        USERS_OF = "users_of",
     }
     interop in "tensorkeep._storage.interop" {
         CALLED_BY_TORCH = "called_by_torch",

@@ -9,6 +9,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pyo3::exceptions::PyRuntimeError;
@@ -19,7 +20,10 @@ use tensorkeep_formats::{Storage, Tensor};
 
 use crate::checkpoint::error::to_python;
 use crate::once::intern;
-use crate::python_names::holding::{ADDRESS_OF, CPU, IS_SHARED, POINTER_TO, SIZE_OF, SWAP_MEMORY};
+use crate::python_names::holding::{
+    ADDRESS_OF, CPU, IS_SHARED, POINTER_TO, SIZE_OF, SWAP_MEMORY, USERS_OF,
+};
+use crate::python_names::interop::FORBID_RESIZING;
 use crate::python_names::torch::UNTYPED_STORAGE;
 
 /// An address and a size.
@@ -146,6 +150,9 @@ struct Held {
     /// The storage that owns the memory meanwhile. Shared memory is mapped again instead, since a
     /// storage with a plain pointer would no longer count as shared.
     keeper: Option<Py<PyAny>>,
+    /// How many tensors and other owners the storage had at the start.
+    users: usize,
+    is_given_back: AtomicBool,
 }
 
 /// By the storage's id, so that calls on several threads take a storage's memory only once.
@@ -161,6 +168,7 @@ impl Held {
         let (is_shared, swap) = (IS_SHARED.get(py)?, SWAP_MEMORY.get(py)?);
         let (pointer_to, cpu) = (POINTER_TO.get(py)?, CPU.get(py)?);
         let id = storage.getattr(intern!(py, "_cdata"))?.extract()?;
+        let users = USERS_OF.get(py)?.call1((id,))?.extract()?;
         let _no_collection = NoCollection::new(py);
         loop {
             let extent = extent_of(storage)?;
@@ -196,6 +204,8 @@ impl Held {
                 extent,
                 bytes,
                 keeper,
+                users,
+                is_given_back: AtomicBool::new(false),
             });
             all_held(py).insert(id, Arc::downgrade(&held));
             return Ok(held);
@@ -203,22 +213,31 @@ impl Held {
     }
 
     /// Returns the memory to the storage, unless that has moved on.
-    fn give_back(&self, keeper: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (swap, storage) = (
-            SWAP_MEMORY.get(keeper.py())?,
-            self.storage.bind(keeper.py()),
-        );
-        if extent_of(storage)? == self.extent {
-            swap.call1((storage, keeper))?;
+    ///
+    /// Gives whether the storage must now be barred from resizing. `Tensor.numpy()` does that to
+    /// protect its array, but the swap undoes it, and the only trace of the call is one more user.
+    fn give_back(&self, py: Python<'_>) -> PyResult<bool> {
+        let storage = self.storage.bind(py);
+        let Some(keeper) = &self.keeper else {
+            return Ok(false);
+        };
+        if self.is_given_back.swap(true, Ordering::Relaxed) || extent_of(storage)? != self.extent {
+            return Ok(false);
         }
-        Ok(())
+        let users: usize = USERS_OF.get(py)?.call1((self.id,))?.extract()?;
+        SWAP_MEMORY.get(py)?.call1((storage, keeper))?;
+        Ok(users > self.users)
+    }
+
+    fn forbid_resizing(&self, py: Python<'_>) -> PyResult<()> {
+        FORBID_RESIZING.call(py, (&self.storage,)).map(drop)
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
         Python::attach(|py| {
-            let _no_collection = NoCollection::new(py);
+            let no_collection = NoCollection::new(py);
             let mut all = all_held(py);
             if all
                 .get(&self.id)
@@ -227,11 +246,14 @@ impl Drop for Held {
                 all.remove(&self.id);
             }
             drop(all);
-            if let Some(keeper) = &self.keeper
-                && self.give_back(keeper.bind(py)).is_err()
-            {
+            let may_be_exported = self.give_back(py);
+            drop(no_collection);
+            match may_be_exported {
+                Ok(false) => {}
+                Ok(true) => (self.forbid_resizing(py))
+                    .unwrap_or_else(|error| error.write_unraisable(py, None)),
                 // The storage may still point at the memory.
-                std::mem::forget(self.keeper.take());
+                Err(_) => std::mem::forget(self.keeper.take()),
             }
         });
     }
@@ -276,6 +298,18 @@ impl<'py> Hold<'py> {
         self.held.push(held);
         found
     }
+}
+
+/// Ends every hold in a forked child, which lacks the threads that would have ended them.
+#[pyfunction]
+pub fn end_inherited_holds(py: Python<'_>) -> PyResult<()> {
+    let inherited = std::mem::take(&mut *all_held(py));
+    for held in inherited.values().filter_map(Weak::upgrade) {
+        if held.give_back(py)? {
+            held.forbid_resizing(py)?;
+        }
+    }
+    Ok(())
 }
 
 /// Calls `work` while the memory of torch's CPU storages is held.
