@@ -46,9 +46,18 @@ def owned_set(value):
     return owner
 
 
+def with_version(version):
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    state._metadata[""]["version"] = version
+    return state
+
+
 PAIRS = {
     "integer key": lambda: ({0: ramp(2)}, {"0": ramp(2)}),
     "key of a container": lambda: ({0: {"a": 1}}, {"0": {"a": 1}}),
+    "dotted key": lambda: ({"a.b": 1}, {"a": {"b": 1}}),
+    "dot elsewhere": lambda: ({"a": {"b.c": ramp(2)}}, {"a.b": {"c": ramp(2)}}),
+    "module version": lambda: (with_version(1), with_version(2)),
     "None key": lambda: ({None: 1}, {"None": 1}),
     "swapped keys": lambda: ({0: 1, "0": 2}, {"0": 1, 0: 2}),
     "object key": lambda: ({Quiet(1): 1}, {Quiet(2): 1}),
@@ -110,3 +119,13 @@ def test_a_whole_model_equals_itself_in_another_protocol():
     model(ramp(3, 2)).sum().backward()
     state["optimizer"].step()
     assert not tk.diff(by_torch(state), by_torch(state, pickle_protocol=4))
+
+
+def test_versions_count_only_where_both_sides_have_them():
+    assert not tk.diff(saved(with_version(2)), saved(dict(with_version(2))))
+    found = tk.diff(saved(with_version(2)), saved(with_version(1)))
+    assert str(found) == "~ _metadata: version of '' 2 -> 1"
+
+
+def test_nesting_is_shown():
+    assert str(tk.diff(saved({"a.b": 1}), saved({"a": {"b": 1}}))) == "~ a: dotted keys -> dict"

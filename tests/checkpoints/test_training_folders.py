@@ -1,6 +1,7 @@
 """Folders with several checkpoint files, and files of other kinds."""
 
 import argparse
+import gzip
 import io
 import json
 import os
@@ -148,3 +149,22 @@ def test_other_kinds_are_not_called_corrupt(write):
     write(file := io.BytesIO())
     with pytest.raises(tk.UnsupportedFormatError):
         tk.open(file.getvalue())
+
+
+@pytest.mark.parametrize("content", [b"", b"PK", bytes(600)], ids=["empty", "cut", "zeros"])
+@pytest.mark.parametrize("name", ["random_states_0.pkl", "best.pth.tar", "best.pt.gz", "best.pt"])
+def test_verify_finds_a_wiped_file_of_any_suffix(folder, name, content):
+    (folder / name).write_bytes(content)
+    with pytest.raises(tk.CorruptCheckpointError, match=name):
+        tk.verify(folder)
+
+
+def test_verify_checks_gzipped_checkpoints_and_no_other_gzip_files(folder):
+    packed = gzip.compress((folder / "optimizer.pt").read_bytes())
+    (folder / "best.pt.gz").write_bytes(packed)
+    for name in ("tokens.bin.gz", "digits.pkl.gz", "log.gz"):
+        (folder / name).write_bytes(gzip.compress(b"text"))
+    assert [name for name in tk.verify(folder).checked if name.endswith(".gz")] == ["best.pt.gz"]
+    (folder / "best.pt.gz").write_bytes(packed[:-40])
+    with pytest.raises(tk.CorruptCheckpointError, match=r"best\.pt\.gz"):
+        tk.verify(folder)

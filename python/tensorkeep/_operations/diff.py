@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import reprlib
 from collections.abc import Iterator, Sequence, Sized
@@ -18,6 +19,7 @@ from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque
+from tensorkeep._values.parts import TensorParts
 from tensorkeep._values.tensor_loader import naming_errors
 
 # These hold tensors under flat names and nothing else, so the form of a tree does not count.
@@ -71,8 +73,10 @@ def diff(
 ) -> Diff:
     """Compares tensors and other values by dotted name, across formats and in bounded memory.
 
-    Tensors of one dtype are compared bit by bit. Strides, ties, `requires_grad` and metadata do not
-    count. Objects are compared as they were saved, and none is built. Of a folder, only the
+    Tensors of one dtype are compared bit by bit. Strides, ties, `requires_grad` and a file's
+    metadata do not count. Modules' versions count where both sides have them, and nesting counts
+    unless one side is a flat table of tensors.
+    Objects are compared as they were saved, and none is built. Of a folder, only the
     checkpoint that `open` gives is compared, and a warning names the others. `key` may be a pair
     with one for each side, and `None` for a side that is not encrypted.
     """
@@ -130,6 +134,9 @@ class _Side:
         # For each name of an object that was not entered again, the name that it has already.
         self.repeats: dict[str, str] = {}
         values, holders, tree = [], [], checkpoint.tree
+        self.is_table = isinstance(tree, dict) and all(
+            isinstance(value, LazyTensor | TensorParts) for value in tree.values()
+        )
         with checkpoint._blaming():
             for name, node in names.walk(tree, lambda _: True, self._inside):
                 is_leaf = type(node) in names.SCALARS or names.children(node) is None
@@ -177,10 +184,15 @@ def _length(node: Any) -> int:
 
 def _changes_of_form(left: _Side, right: _Side, is_whole: bool) -> Iterator[tuple[str, str]]:
     """What dotted names do not show: the types of containers and of keys, and what is shared."""
+    if is_whole and not (left.is_table or right.is_table):
+        yield from ((name, f"{kind} -> dotted keys") for name, kind in _nested_only_in(left, right))
+        yield from ((name, f"dotted keys -> {kind}") for name, kind in _nested_only_in(right, left))
     for name, a in left.holders.items():
         if name not in right.holders:
             continue
         b = right.holders[name]
+        for note in _changes_of_version(a, b):
+            yield f"{name}._metadata" if name else "_metadata", note
         is_compared = name in left.values and not (type(a) is type(b) is LazyTensor)
         if is_whole and not is_compared and kind_of(a) != kind_of(b):
             yield name, f"{kind_of(a)} -> {kind_of(b)}"
@@ -197,6 +209,31 @@ def _changes_of_form(left: _Side, right: _Side, is_whole: bool) -> Iterator[tupl
                     ", ".join(map(_shown, at.values())) for at in (old_keys, new_keys[text])
                 )
                 yield f"{name}.{text}" if name else text, f"key {old} -> {new}"
+
+
+def _nested_only_in(side: _Side, other: _Side) -> Iterator[tuple[str, str]]:
+    """The name and kind of each container whose values the other side has under dotted keys."""
+    own = [name for name in side.holders if name not in other.holders and name not in side.values]
+    shared = sorted(side.values.keys() & other.values.keys()) if own else []
+    for name in own:
+        position = bisect.bisect_left(shared, f"{name}.")
+        if position < len(shared) and shared[position].startswith(f"{name}."):
+            yield name, kind_of(side.holders[name])
+
+
+def _changes_of_version(a: Any, b: Any) -> Iterator[str]:
+    """A module loads its state according to the version that the state dict has for it."""
+    old, new = _versions_in(a), _versions_in(b)
+    for module, version in old.items():
+        if new.get(module, version) != version:
+            yield f"version of {_shown(module)} {_shown(version)} -> {_shown(new[module])}"
+
+
+def _versions_in(node: Any) -> dict[Any, Any]:
+    metadata = getattr(node, "_metadata", None) if isinstance(node, dict) else None
+    entries = metadata.items() if isinstance(metadata, dict) else ()
+    found = ((name, entry.get("version")) for name, entry in entries if isinstance(entry, dict))
+    return {name: version for name, version in found if type(version) in names.SCALARS}
 
 
 def _compare(

@@ -27,7 +27,7 @@ const TRAINING_STATE: [&str; 5] = [
     "rng_state",
     "training_args",
 ];
-/// Files with these names count only if their content is a checkpoint's.
+/// Files with these names count only if their content is a checkpoint's, or is lost.
 const RARER_SUFFIXES: [&str; 3] = [".pkl", ".pth.tar", ".pt.tar"];
 
 fn ends_with_any(name: &str, suffixes: &[&str]) -> bool {
@@ -112,6 +112,11 @@ fn only_adapter(folder: &Folder, names: &[String], candidates: &[&str]) -> Resul
 
 /// Fails if opening `folder` would give something else than a save that commits the file `commit`.
 pub fn check_not_shadowed(folder: &Location, commit: &str) -> Result<()> {
+    // In a bucket, a file and a folder can have one name, and readers take the file.
+    if folder.kind()? == Some(Kind::File) {
+        let cause = format!("{folder} is a file, and this save needs a folder; remove it first");
+        return Err(ErrorKind::Shadowed(cause).into());
+    }
     let folder = Folder::new(folder.clone());
     let mut names = match folder.names() {
         Err(error) if error.is_absence() => return Ok(()),
@@ -222,11 +227,12 @@ impl Checkpoint {
 }
 
 fn standing_of(folder: &Location, name: &str) -> Option<Standing> {
+    let unpacked = name.strip_suffix(".gz").unwrap_or(name);
     let (is_index, is_rare) = (
         name.ends_with(sharded::INDEX_SUFFIX),
-        ends_with_any(name, &RARER_SUFFIXES),
+        ends_with_any(unpacked, &RARER_SUFFIXES),
     );
-    if !(is_index || is_rare || has_known_suffix(name)) {
+    if !(is_index || is_rare || has_known_suffix(unpacked)) {
         return None;
     }
     // Reading a pipe could wait for ever.
@@ -243,22 +249,29 @@ fn standing_of(folder: &Location, name: &str) -> Option<Standing> {
     if safetensors::matches(&head) || torch::has_signature(&head) {
         return Some(Standing::Checkpoint);
     }
-    if is_rare {
+    // No sound file of any kind is empty, all zeros, or only the start of a zip's signature.
+    let is_wiped = head.iter().all(|&byte| byte == 0) || b"PK\x03".starts_with(&head);
+    if is_rare && (is_wiped || foreign::placeholder(&head).is_some()) {
+        return Some(Standing::Ruined);
+    }
+    if is_rare && (unpacked == name || unpacked.ends_with(".pkl")) {
         return None;
     }
-    let file_name = name.strip_suffix(sharded::INDEX_SUFFIX).unwrap_or(name);
+    let file_name = name.strip_suffix(sharded::INDEX_SUFFIX).unwrap_or(unpacked);
     let is_certain = ends_with_any(file_name, &[".safetensors", ".tk"])
         || is_training_state(file_name)
         || MODELS.contains(&name)
         || ADAPTERS.contains(&name)
         || file_name.starts_with("pytorch_model");
-    let is_likely = is_certain || !ends_with_any(name, &[".bin", sharded::INDEX_SUFFIX]);
+    let is_likely = is_certain || !ends_with_any(unpacked, &[".bin", sharded::INDEX_SUFFIX]);
     Some(match head[..] {
         [] | [0x80, 2..=5, ..] | [0x1f, 0x8b, ..] if is_likely => Standing::Checkpoint,
         _ if is_index && is_certain => Standing::Ruined,
         _ if is_index && sharded::matches(&head) => Standing::Checkpoint,
         _ if foreign::other_kind(&head).is_some() => Standing::Foreign,
-        _ if is_certain || (is_likely && foreign::placeholder(&head).is_some()) => Standing::Ruined,
+        _ if is_certain || (is_likely && (is_wiped || foreign::placeholder(&head).is_some())) => {
+            Standing::Ruined
+        }
         _ => Standing::Foreign,
     })
 }
