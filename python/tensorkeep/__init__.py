@@ -30,9 +30,6 @@ from tensorkeep._native import (
     set_num_threads,
     set_sharing_strategy,
 )
-from tensorkeep._operations.convert import convert
-from tensorkeep._operations.diff import diff
-from tensorkeep._operations.load_into import load_into
 from tensorkeep._operations.reading import (
     Checkpoint,
     lazy_load,
@@ -41,8 +38,6 @@ from tensorkeep._operations.reading import (
     open,
 )
 from tensorkeep._operations.saving import save
-from tensorkeep._operations.state_loading import move_state_into
-from tensorkeep._operations.verify import verify
 from tensorkeep._storage.dtypes import (
     bfloat16,
     bits1x8,
@@ -111,22 +106,35 @@ from tensorkeep._values.parts import TensorParts
 from tensorkeep._values.trees import materialize_tensors
 
 if _typing.TYPE_CHECKING:
+    from tensorkeep._operations.convert import convert
+    from tensorkeep._operations.diff import diff
+    from tensorkeep._operations.load_into import load_into
+    from tensorkeep._operations.state_loading import move_state_into
+    from tensorkeep._operations.verify import verify
     from tensorkeep._training.checkpointer import Checkpointer
 else:
-    # Most programs need none of these, and should not pay for importing them.
+    # Most programs need few of these, and should not pay for importing the others.
+    _IMPORTED_ON_USE = {
+        "Checkpointer": "_training.checkpointer",
+        "convert": "_operations.convert",
+        "diff": "_operations.diff",
+        "load_into": "_operations.load_into",
+        "move_state_into": "_operations.state_loading",
+        "verify": "_operations.verify",
+    }
+
     def __getattr__(name):
+        import importlib
+
         if name in ("data", "distributed", "lightning", "testing", "torch", "transforms"):
-            import importlib
-
             return importlib.import_module(f"{__name__}.{name}")
-        if name != "Checkpointer":
+        if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorkeep._training.checkpointer import Checkpointer
-
-        return Checkpointer
+        module = importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__():
-        return [*globals(), "Checkpointer"]
+        return [*{*globals(), *_IMPORTED_ON_USE}]
 
 
 __all__ = [

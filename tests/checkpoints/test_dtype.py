@@ -1,5 +1,7 @@
 """What `dtype=` spares, and what it warns of."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -68,3 +70,29 @@ def test_safetensors_metadata_always_names_a_format(tmp_path):
     for given, format in (({"a": "b"}, "pt"), ({"format": "flax"}, "flax")):
         tk.save({"w": np.ones(1)}, tmp_path / "a.safetensors", metadata=given)
         assert tk.open(tmp_path / "a.safetensors").metadata == given | {"format": format}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_group_s_step_counter_keeps_its_dtype(tmp_path, target):
+    groups = [{"step": torch.tensor(257.0), "scale": torch.ones(1)}]
+    tk.save({"param_groups": groups}, tmp_path / target, dtype="bfloat16", **TARGETS[target])
+    right = {"param_groups.0.step": "float32", "param_groups.0.scale": "bfloat16"}
+    assert dtypes_in(tmp_path / target) == right
+
+
+@pytest.mark.parametrize("source", ["live", "loaded as arrays"])
+def test_the_inner_tensors_of_encoded_tensors_keep_their_dtypes(tmp_path, source):
+    warnings.simplefilter("ignore")
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+    quantize_(model, Float8WeightOnlyConfig())
+    scales, zeros = torch.tensor([0.1, 0.3], dtype=torch.float64), torch.zeros(2, dtype=torch.long)
+    state = model.state_dict()
+    state["q"] = torch.quantize_per_channel(torch.ones(2, 2), scales, zeros, 0, torch.qint8)
+    tk.save(state, tmp_path / "a.pt")
+    value = state if source == "live" else tk.load(tmp_path / "a.pt")
+    tk.save(value, tmp_path / "b.pt", dtype="bfloat16")
+    assert dtypes_in(tmp_path / "b.pt") == dtypes_in(tmp_path / "a.pt") | {"0.bias": "bfloat16"}
+    loaded = torch.load(tmp_path / "b.pt")
+    assert torch.equal(loaded["0.weight"].dequantize(), model[0].weight.dequantize())

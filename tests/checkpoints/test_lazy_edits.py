@@ -81,3 +81,39 @@ def test_assigning_buffers_alone():
     source, target = (torch.nn.BatchNorm1d(2, affine=False, device=at) for at in ("cpu", "meta"))
     target.load_state_dict(tkt.lazy_load(saved(source.state_dict())), assign=True)
     assert_same(dict(target.named_buffers()), dict(source.named_buffers()))
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("keep_vars", [False, True])
+def test_assigning_sparse_tensors(framework, keep_vars):
+    def holder(values):
+        module = torch.nn.Module()
+        module.register_buffer("mask", values.to_sparse())
+        module.weight = torch.nn.Parameter(values.to_sparse())
+        return module
+
+    source, target = holder(ramp(2, 2)), holder(torch.eye(2))
+    lazy = tk.lazy_load(saved(source.state_dict(keep_vars=keep_vars)), framework=framework)
+    target.load_state_dict(lazy, assign=True)
+    assert (type(target.mask), type(target.weight)) == (torch.Tensor, torch.nn.Parameter)
+    assert target.weight.requires_grad and type(lazy["weight"]) is tk.TensorParts
+    for tensor in target.state_dict().values():
+        assert_same(tensor.to_dense(), ramp(2, 2))
+
+
+def test_assigning_a_wrapper_subclass():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    source = torch.nn.Sequential(torch.nn.Linear(64, 32))
+    target = torch.nn.Sequential(torch.nn.Linear(64, 32, device="meta")).requires_grad_(False)
+    quantize_(source, Float8WeightOnlyConfig())
+    target.load_state_dict(tkt.lazy_load(saved(source.state_dict()), trusted="all"), assign=True)
+    assert type(target[0].weight) is type(source[0].weight)
+    assert torch.equal(target(ramp(2, 64)), source(ramp(2, 64)))
+
+
+def test_assigning_to_a_recurrent_layer():
+    source, target = torch.nn.LSTM(2, 2), torch.nn.LSTM(2, 2, device="meta")
+    target.load_state_dict(tkt.lazy_load(saved(source.state_dict())), assign=True)
+    assert all(map(operator.is_, target._flat_weights, target.parameters()))
+    assert torch.equal(target(ramp(3, 2))[0], source(ramp(3, 2))[0])

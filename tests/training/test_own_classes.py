@@ -2,10 +2,14 @@
 
 import collections
 import dataclasses
+import datetime
 import enum
 import functools
 import re
+import typing
+import zoneinfo
 
+import numpy as np
 import omegaconf
 import pytest
 import torch
@@ -61,7 +65,7 @@ def resumed(folder, saved, live, **options):
     return live
 
 
-def test_the_classes_and_functions_of_the_live_state_need_no_trust(tmp_path):
+def test_the_classes_and_functions_of_the_live_state_need_no_trust(place):
     def state(n):
         return {
             "progress": [Progress(n)],
@@ -73,16 +77,16 @@ def test_the_classes_and_functions_of_the_live_state_need_no_trust(tmp_path):
             "loader": StatefulDataLoader(range(4)),
         }
 
-    live = resumed(tmp_path, state(1), state(0))
+    live = resumed(place, state(1), state(0))
     for key in ("progress", "config", "counts", "marked"):
         assert live[key] == state(1)[key]
     assert type(live["marked"].tokens) is Marked and live["counts"].default_factory is note
     assert (live["schedule"].phase, live["partial"](torch.tensor(-2.0))) == (Phase.DECAY, -2)
 
 
-def test_a_file_may_not_call_the_live_state_s_functions(tmp_path):
+def test_a_file_may_not_call_the_live_state_s_functions(place):
     CALLS.clear()
-    with tk.Checkpointer(tmp_path) as checkpoints:
+    with tk.Checkpointer(place) as checkpoints:
         with pytest.warns(tk.UntrustedWarning, match=r"trusted=\[\w+\.note\]"):
             checkpoints.save(1, {"x": CallsNote()})
         with pytest.raises(tk.CheckpointError, match=r"trusted=\[\w+\.note\]"):
@@ -90,15 +94,15 @@ def test_a_file_may_not_call_the_live_state_s_functions(tmp_path):
     assert CALLS == []
 
 
-def test_safe_globals_count(tmp_path):
+def test_safe_globals_count(place):
     pattern = re.compile("a+")
     with torch.serialization.safe_globals([re._compile]):
-        assert resumed(tmp_path, {"x": pattern}, {}) == {"x": pattern}
+        assert resumed(place, {"x": pattern}, {}) == {"x": pattern}
 
 
-def test_a_class_that_the_run_did_not_start_with_warns_once(tmp_path):
+def test_a_class_that_the_run_did_not_start_with_warns_once(place):
     state = {"best": None}
-    with tk.Checkpointer(tmp_path) as checkpoints:
+    with tk.Checkpointer(place) as checkpoints:
         assert checkpoints.restore(state) is None
         checkpoints.save(1, state)
         state["best"] = Phase.DECAY
@@ -115,8 +119,55 @@ def test_a_class_that_the_run_did_not_start_with_warns_once(tmp_path):
         (Progress(torch.nn.Linear(1, 1)), "Linear.*new copy"),
     ],
 )
-def test_what_should_not_be_pickled_warns(tmp_path, value, complaint):
-    with tk.Checkpointer(tmp_path) as checkpoints:
+def test_what_should_not_be_pickled_warns(place, value, complaint):
+    with tk.Checkpointer(place) as checkpoints:
         with pytest.warns(UserWarning, match=complaint):
             checkpoints.save(1, {"x": value})
         checkpoints.save(2, {"x": value})
+
+
+class Restored:
+    @classmethod
+    def make(cls):
+        return cls()
+
+    def __reduce__(self):
+        return self.make, ()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        datetime.datetime(2020, 11, 1, 1, fold=1, tzinfo=zoneinfo.ZoneInfo("America/New_York")),
+        torch.Tensor.add,
+        torch.relu,
+        Restored.make,
+        np.zeros(1, [("a", "f4")])[0],
+        typing.Sequence[int],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_resumes_without_a_warning(place, value):
+    assert repr(resumed(place, {"v": value}, {"v": value})["v"]) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        object(),
+        np.zeros(1, [("a", "O")]),
+        np.zeros(1, [("a", [("b", "f4")])]),
+        slice((1, 2), None),
+        typing.Annotated[int, "text"],
+        str.lower,
+        Restored(),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_what_a_resume_refuses_warns_at_the_save(place, value):
+    with tk.Checkpointer(place) as checkpoints:
+        with pytest.warns(tk.UntrustedWarning, match="a resume will refuse"):
+            checkpoints.save(1, {"v": value})
+        with pytest.raises(tk.CheckpointError, match="trusted="):
+            checkpoints.restore({"v": value})
+    assert type(resumed(place / "all", {"v": value}, {}, trusted="all")["v"]) is type(value)

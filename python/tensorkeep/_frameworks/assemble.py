@@ -17,7 +17,13 @@ _VALUES_PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
 def composite(kind: str, shape: Any, dtype: Any, parts: dict[str, Any]) -> Any:
     import torch
 
+    # Any other object could bring methods of the file's choosing.
+    plain = (int, float, bool, str, list, tuple, type(None))
     try:
+        for name, part in parts.items():
+            is_data = isinstance(part, torch.Tensor | torch.TypedStorage | torch.Size)
+            if not is_data and type(part) not in plain:
+                raise TypeError(f"its {name} is a {type(part).__name__}")
         if kind == "sparse_coo":
             return torch.sparse_coo_tensor(size=shape, check_invariants=True, **parts)
         if kind.startswith("sparse"):

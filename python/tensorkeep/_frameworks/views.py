@@ -10,14 +10,28 @@ from tensorkeep import _native
 from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
 
+
+class _Origin(weakref.ref[Any]):
+    __slots__ = ("key", "wrapper")
+
+    key: int
+    wrapper: Any
+
+
 # The arrays that were tensors in a file, by id. Inside an object, they are saved as tensors again.
-_origins: dict[int, tuple[weakref.ref[Any], Any]] = {}
+_origins: dict[int, _Origin] = {}
+
+
+# The default keeps the table within reach while the interpreter shuts down.
+def _forget(origin: _Origin, origins: dict[int, _Origin] = _origins) -> None:
+    origins.pop(origin.key, None)
 
 
 def remember_origin(array: Any, wrapper: Any = None) -> None:
     """Notes that the array was loaded from a tensor, and the `Wrapper` that it had, if any."""
-    key, origins = id(array), _origins
-    origins[key] = weakref.ref(array, lambda _: origins.pop(key, None)), wrapper
+    origin = _Origin(array, _forget)
+    origin.key, origin.wrapper = id(array), wrapper
+    _origins[origin.key] = origin
 
 
 def was_tensor(array: Any) -> bool:
@@ -25,7 +39,7 @@ def was_tensor(array: Any) -> bool:
 
 
 def original_wrapper(array: Any) -> Any:
-    return _origins.get(id(array), (None, None))[1]
+    return getattr(_origins.get(id(array)), "wrapper", None)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -34,7 +48,12 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 
 def is_torch(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_bare_torch(value: Any) -> bool:
+    """Whether it is a torch tensor of no subclass and with no attributes, as most are."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and not value.__dict__
 
 
 def is_numpy(value: Any) -> bool:
@@ -93,13 +112,15 @@ def _torch_view(tensor: Any) -> TensorView | None:
         or tensor.is_quantized
     ):
         return None
-    device, requires_grad = tensor.device, tensor.requires_grad
+    # `device.type` is slow.
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    location, requires_grad = str(tensor.device) if kind == "cuda" else None, tensor.requires_grad
     on_cuda = cuda.locate(tensor) if tensor.is_cuda else None
-    if not on_cuda and (device.type not in ("cpu", "meta") or tensor._is_zerotensor()):
+    if not on_cuda and (kind not in ("cpu", "meta") or tensor._is_zerotensor()):
         tensor = tensor.detach().to("cpu", copy=True)
     memory = on_cuda.memory if on_cuda else tensor.untyped_storage()
     return TensorView(
-        None if device.type == "meta" else memory,
+        None if kind == "meta" else memory,
         tensor.dtype,
         tensor.shape,
         tensor.stride(),
@@ -107,7 +128,7 @@ def _torch_view(tensor: Any) -> TensorView | None:
         conj=tensor.is_conj(),
         neg=tensor.is_neg(),
         requires_grad=requires_grad,
-        location=str(device) if device.type == "cuda" else None,
+        location=location,
     )
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import _compat_pickle
 import collections
 import enum
-import inspect
-import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +14,14 @@ from tensorkeep._errors import (
     IncompatibleError,
     LimitExceededError,
 )
-from tensorkeep._pickling import built_in_names, numpy_types, standard_types, unbuilt
+from tensorkeep._frameworks.views import is_storage
+from tensorkeep._pickling import built_in_names, numpy_types, planted_calls, standard_types, unbuilt
 from tensorkeep._pickling.built_in_names import FINISHERS, MAKERS
+from tensorkeep._pickling.standard_types import UNEXPECTED
 from tensorkeep._pickling.torch_types import TorchTypes
-from tensorkeep._values.opaque import Opaque, qualified_name, set_state
+from tensorkeep._pickling.trust import is_referable_method
+from tensorkeep._values import wrappers
+from tensorkeep._values.opaque import Opaque, method_of, qualified_name, set_state
 from tensorkeep._values.wrappers import RETYPE
 
 if TYPE_CHECKING:
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
     from tensorkeep._values.tensor_loader import TensorLoader
 
 _PLAIN_NAMES = {id(cls): name for name, cls in standard_types.PLAIN_CLASSES.items()}
-_UNEXPECTED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
-_METHODS = (types.FunctionType, types.BuiltinFunctionType, staticmethod, classmethod)
 
 
 class Builder:
@@ -122,11 +122,12 @@ class Builder:
         return is_built or id(code) in self._callable
 
     def _call(self, code: Any, args: tuple[Any, ...], kwargs: Any, is_new: bool) -> Any:
+        if kwargs is not None and type(kwargs) is not dict:
+            raise TypeError(f"keyword arguments are a {type(kwargs).__name__}, not a dict")
         if args or kwargs:
             self._contents_of_objects += args, kwargs
         value = code.__new__(code, *args, **(kwargs or {})) if is_new else code(*args)
-        if type(value) is not code:
-            self._products[id(value)] = value
+        self._products[id(value)] = value
         return value
 
     def _make(self, name: str, record: Opaque, args: tuple[Any, ...]) -> Any:
@@ -137,7 +138,7 @@ class Builder:
             self._spend(args)
             try:
                 return MAKERS[name](*args)
-            except _UNEXPECTED:
+            except UNEXPECTED:
                 return record
         if name == "copyreg._reconstructor" and len(args) == 3:
             return self._reconstruct(record, *args)
@@ -145,9 +146,19 @@ class Builder:
             return self.create(args[0], args[1], args[2], is_new=True)
         if name == "builtins.getattr" and len(args) == 2:
             return self._attribute(record, *args)
+        if self._trust and name in wrappers.NAMES and args:
+            self._refuse_calls(planted_calls.in_tensor_state(args[-1]))
         if record._callable == RETYPE and len(args) == 3:
             self._note_subclass(*args[1:])
         return self._torch.create(record) if name.startswith("torch.") else record
+
+    def _refuse_calls(self, attributes: Iterable[tuple[str, Any]]) -> None:
+        for name, code in attributes:
+            if id(code) not in _PLAIN_NAMES and not self._may_call(code):
+                raise IncompatibleError(
+                    f"it sets the method {name!r} of an object to code that it may not call; "
+                    "list that code in trusted=, or pass trusted='all' if the file is your own"
+                )
 
     def _note_subclass(self, cls: Any, state: Any) -> None:
         self._contents_of_objects.append(state)
@@ -198,7 +209,7 @@ class Builder:
             if not isinstance(found, Opaque):
                 return found
         # The file may refer to a method of a trusted class, but not call it.
-        if not name.startswith("__") and isinstance(inspect.getattr_static(cls, name, 0), _METHODS):
+        if is_referable_method(cls, name):
             return getattr(owner, name)
         return found if owner is cls else record
 
@@ -210,6 +221,8 @@ class Builder:
             target.dict_items.update(entries)
             target.state, target._setter = state, setter
             return target if setter else self._finish(target)
+        if self._trust and state is not None and setter is None:
+            self._refuse_calls(planted_calls.in_state_of(target, state))
         if setter is not None or self._is_made_by_trusted_code(target):
             self._contents_of_objects += items, entries, state
             _add(target, items, entries)
@@ -222,7 +235,7 @@ class Builder:
             return restored
         holds_items = isinstance(target, dict | collections.deque)
         is_code = callable(target) or isinstance(target, Opaque)
-        if is_code or ((items or entries) and not holds_items):
+        if is_code or is_storage(target) or ((items or entries) and not holds_items):
             raise TypeError(f"a {type(target).__name__} cannot be filled")
         _add(target, items, entries)
         if state is not None:
@@ -252,7 +265,7 @@ class Builder:
         self._spend(record.state if isinstance(record.state, tuple) else ())
         try:
             return finish(record)
-        except _UNEXPECTED:
+        except UNEXPECTED:
             code = self._symbols.get(record._callable._callable)
             if id(code) not in self._callable:
                 self._may_have_unbuilt = True
@@ -275,8 +288,14 @@ class Builder:
 
 
 def _add(target: Any, items: list[Any], entries: list[tuple[Any, Any]]) -> None:
-    for item in items:
-        target.append(item)
+    if items:
+        if (append := method_of(target, "append")) is not None:
+            for item in items:
+                append(item)
+        elif (extend := method_of(target, "extend")) is not None:
+            extend(items)
+        else:
+            raise TypeError(f"a {type(target).__name__} takes no items")
     for key, value in entries:
         target[key] = value
 

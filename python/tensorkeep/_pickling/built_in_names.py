@@ -31,7 +31,7 @@ _TORCH_NAMES = frozenset(
 )
 _OTHERS = frozenset(
     {*MAKERS, *FINISHERS, *standard_types.PLAIN_CLASSES, *numpy_generators.CLASSES}
-    | {"builtins.Ellipsis", "numpy.ndarray", *numpy_types.CHARACTER_ARRAYS}
+    | {"builtins.Ellipsis", "zoneinfo.ZoneInfo", "numpy.ndarray", *numpy_types.CHARACTER_ARRAYS}
 )
 
 
@@ -46,7 +46,7 @@ _DATA_TYPES = {
     "uuid": ("UUID",),
     "argparse": ("Namespace",),
     "types": ("SimpleNamespace",),
-    "typing": typing.__all__,
+    "typing": [name for name in typing.__all__ if name != "ForwardRef"],
     "numpy": ("dtype", "ndarray"),
     "torch": ("Size", "Tensor", "device", "dtype"),
     "torch.nn.parameter": ("Parameter",),
@@ -54,13 +54,14 @@ _DATA_TYPES = {
 
 
 def referable(module: str, name: str) -> Any:
-    """A data type or one of `typing`'s names, which a file may refer to but not call; else None."""
+    """A data type or one of `typing`'s types, which a file may refer to but not call; else None."""
     module = module.replace("pathlib._local", "pathlib")
     if name not in _DATA_TYPES.get(module, ()) or (
         "torch" in module and "torch" not in sys.modules
     ):
         return None
-    return getattr(importlib.import_module(module), name)
+    found = getattr(importlib.import_module(module), name, None)
+    return found if isinstance(found, type) or type(found).__module__ == "typing" else None
 
 
 def is_torch_spelling(qualname: str) -> bool:

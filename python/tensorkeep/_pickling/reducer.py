@@ -13,6 +13,7 @@ from tensorkeep import _native
 from tensorkeep._errors import CheckpointError, UnsavableValueError
 from tensorkeep._frameworks import views
 from tensorkeep._native import TensorView
+from tensorkeep._pickling import sharded_tensors
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque, Size
 from tensorkeep._values.parts import TensorParts
@@ -29,6 +30,7 @@ class Recipe(NamedTuple):
     """How to rebuild an object, in the terms of the pickle protocol.
 
     `is_container` says that its items are the user's data rather than private state.
+    `keeps_dtypes` says that a cast must spare the tensors in it.
     """
 
     callable: Any
@@ -41,6 +43,7 @@ class Recipe(NamedTuple):
     is_container: bool = False
     setter: Any = None
     effects: Sequence[Any] = ()
+    keeps_dtypes: bool = False
 
 
 class Reducer:
@@ -125,7 +128,14 @@ def _reduce_opaque(record: Opaque) -> TensorView | Name | Recipe:
         entries,
         setter=record._setter,
         effects=record._effects,
+        keeps_dtypes=isinstance(record, TensorParts) and _is_encoded(record),
     )
+
+
+def _is_encoded(tensor: TensorParts) -> bool:
+    """A `ShardedTensor` is a subclass too, but its shards hold plain values."""
+    is_sharded = tensor.qualname == f"{sharded_tensors.MODULE}.ShardedTensor"
+    return tensor.kind in ("quantized", "subclass") and not is_sharded
 
 
 def _reduce_torch(tensor: Any) -> TensorView | Name | Recipe:
@@ -136,7 +146,10 @@ def _reduce_torch(tensor: Any) -> TensorView | Name | Recipe:
     plain_reduction = cls.__reduce_ex__ is torch.Tensor.__reduce_ex__
     view = views.view_of(tensor) if plain_reduction else None
     if view is None:
-        return _reduce_object(tensor)
+        reduced = _reduce_object(tensor)
+        # Only such a tensor's class knows what its inner tensors mean.
+        is_encoded = tensor.is_quantized or (views.wraps_tensors(tensor) and not tensor.is_nested)
+        return reduced._replace(keeps_dtypes=is_encoded) if type(reduced) is Recipe else reduced
     state = None if cls is torch.Tensor and not vars(tensor) else tensor.__getstate__()
     return view if cls is torch.Tensor and not state else Recipe(RETYPE, (view, cls, state))
 

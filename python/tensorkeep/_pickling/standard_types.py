@@ -19,6 +19,9 @@ from tensorkeep._values.opaque import Opaque, attributes_in
 
 Maker = Callable[..., Any]
 
+# How a maker may refuse its arguments.
+UNEXPECTED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+
 DILL_MODULES = ("dill._dill", "dill.dill")
 
 # These may also stand alone as values, as the factory of a defaultdict does.
@@ -97,6 +100,16 @@ def _fraction(*parts: Any) -> Any:
     return _standard("fractions.Fraction")(*parts)
 
 
+def _time_zone(key: Any, is_cached: Any) -> Any:
+    if not re.fullmatch(r"[\w+-]{1,32}(/[\w+-]{1,32}){0,3}", expect(key, str), re.ASCII):
+        raise ValueError("it is not the name of a time zone")
+    zone = _standard("zoneinfo.ZoneInfo")
+    try:
+        return zone(key) if expect(is_cached, int) else zone.no_cache(key)
+    except OSError as error:
+        raise ValueError("the time zone cannot be read") from error
+
+
 def _path(cls: type) -> Maker:
     return lambda *parts: cls(*(expect(part, str) for part in parts))
 
@@ -119,6 +132,7 @@ MAKERS: dict[str, Maker] = {
     "datetime.time": _moment("datetime.time"),
     "datetime.timedelta": _taking("datetime.timedelta", int),
     "datetime.timezone": lambda *args: _standard("datetime.timezone")(*args),
+    "zoneinfo.ZoneInfo._unpickle": _time_zone,
     "decimal.Decimal": _taking("decimal.Decimal", str),
     "fractions.Fraction": _fraction,
     "argparse.Namespace": lambda: _standard("argparse.Namespace")(),

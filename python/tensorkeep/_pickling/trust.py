@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
-import inspect
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -122,6 +122,8 @@ class Trust:
             if isinstance(value, type):
                 # A class that the module has merely imported, such as `Popen`, is not its own.
                 return Permit(value, True) if self._covers(value.__module__) else None
+            import inspect
+
             is_constant = self._covers(type(value).__module__)
             return Permit(value, False) if inspect.isroutine(value) or is_constant else None
         if self._packages and not built_in_names.has(f"{module}.{name}"):
@@ -139,6 +141,13 @@ class Trust:
                 for value in list(getattr(module, "__dict__", {}).values()):
                     if type(value).__name__ in ("function", "builtin_function_or_method", "ufunc"):
                         yield qualified_name(value), value
+
+
+def is_referable_method(cls: type, name: str) -> bool:
+    """Whether a file that may build the class may also refer to this attribute of it."""
+    kinds = (types.FunctionType, types.BuiltinFunctionType, staticmethod, classmethod)
+    found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    return not name.startswith("__") and isinstance(found, (*kinds, types.MethodDescriptorType))
 
 
 def _imported(module: str, name: str, through: type = object) -> Any:

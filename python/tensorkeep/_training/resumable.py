@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tensorkeep._errors import UntrustedWarning, warn
 from tensorkeep._frameworks.views import is_instance, is_module
 from tensorkeep._pickling import built_in_names, unbuilt
 from tensorkeep._pickling.code_survey import CodeRecorder, code_in
-from tensorkeep._pickling.trust import Trust
+from tensorkeep._pickling.trust import Trust, is_referable_method
 from tensorkeep._training import capture
 from tensorkeep._values.opaque import qualified_name
 from tensorkeep._values.trees import is_stateful
@@ -23,9 +24,9 @@ class ResumeCheck:
 
     def warn_of_refusals(self, saved: CodeRecorder, trust: Trust) -> None:
         """`trust` is what the resume will have."""
-        new = [name for name in saved.named if name not in self._checked]
+        new = [use for use in _uses_in(saved) if use not in self._checked]
         self._checked.update(new)
-        if refused := sorted(".".join(name) for name in new if _is_refused(*name, saved, trust)):
+        if refused := sorted({".".join(use[:2]) for use in new if _is_refused(use, trust)}):
             warn(
                 f"this checkpoint names {', '.join(refused)}, which a resume will refuse to "
                 f"build; {unbuilt.advice(refused)}",
@@ -79,12 +80,39 @@ class LiveTrust:
         return self._named.with_safe_globals().with_live(values, lambda: capture.states_of(objects))
 
 
-def _is_refused(module: str, name: str, saved: CodeRecorder, trust: Trust) -> bool:
-    qualname = f"{module}.{name}"
-    if built_in_names.has(qualname) or built_in_names.referable(module, name) is not None:
+class _Use(NamedTuple):
+    """A name in a file that our own builders do not handle. `owner` is an attribute's class."""
+
+    module: str
+    name: str
+    is_called: bool
+    owner: type | None = None
+
+
+def _uses_in(saved: CodeRecorder) -> Iterator[_Use]:
+    for module, name in saved.named:
+        qualname = f"{module}.{name}"
+        if qualname in saved.declined or not built_in_names.has(qualname):
+            yield _Use(module, name, qualname in saved.called)
+    for (cls, name), is_called in saved.attributes.items():
+        if not built_in_names.has(f"{qualified_name(cls)}.{name}"):
+            yield _Use(cls.__module__, f"{cls.__qualname__}.{name}", is_called, cls)
+
+
+def _is_refused(use: _Use, trust: Trust) -> bool:
+    if trust.is_total:
         return False
-    permit = trust.find(module, name)
-    return permit is None or (qualname in saved.called and not permit.may_call)
+    if (permit := trust.find(use.module, use.name)) is not None:
+        return use.is_called and not permit.may_call
+    if use.is_called:
+        return True
+    if use.owner is None:
+        return built_in_names.referable(use.module, use.name) is None
+    owner, _, attribute = use.name.rpartition(".")
+    is_member = issubclass(use.owner, enum.Enum) and attribute in use.owner.__members__
+    permit = trust.find(use.module, owner)
+    may_build = permit is not None and permit.may_call
+    return not (may_build and (is_member or is_referable_method(use.owner, attribute)))
 
 
 def _holds_data(value: Any) -> bool:

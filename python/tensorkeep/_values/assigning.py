@@ -13,7 +13,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from tensorkeep._values.bases import LazyBase
+from tensorkeep._values.bases import LazyBase, PartsBase
 from tensorkeep._values.trees import to_torch_throughout
 
 _MODULE = "torch.nn.modules.module"
@@ -41,10 +41,10 @@ def is_making_parameter(frame: FrameType) -> bool:
 class Detached:
     """What `Parameter` gets from a lazy tensor's `detach()`."""
 
-    def __init__(self, lazy: LazyBase) -> None:
+    def __init__(self, lazy: LazyBase | PartsBase) -> None:
         self._lazy = lazy
 
-    def requires_grad_(self, _wanted: bool) -> LazyBase:
+    def requires_grad_(self, _wanted: bool) -> LazyBase | PartsBase:
         return self._lazy._copy()
 
 
@@ -76,16 +76,23 @@ def _real_parameter(module: Any, name: str, value: Any) -> Any:
     parameter = sys.modules["torch"].nn.Parameter
     tensor, requires_grad = _loaded(value), module._parameters[name].requires_grad
     if isinstance(tensor, parameter):
-        return tensor.requires_grad_(requires_grad)
-    return parameter(tensor, requires_grad)
+        tensor.requires_grad_(requires_grad)
+    else:
+        tensor = parameter(tensor, requires_grad)
+    # A recurrent layer has by now put the value in a list of its own as well.
+    if name in vars(module).get("_flat_weights_names", ()):
+        module._flat_weights[module._flat_weights_names.index(name)] = tensor
+    return tensor
 
 
 def _real_buffer(_module: Any, _name: str, value: Any) -> Any:
-    return _loaded(value) if _is_plain_lazy(value) else None
+    return _loaded(value) if _is_plain_lazy(value) or isinstance(value, PartsBase) else None
 
 
-def _loaded(lazy: LazyBase) -> Any:
+def _loaded(lazy: LazyBase | PartsBase) -> Any:
     """Tensors of one storage load together, so that tied weights share their memory."""
+    if isinstance(lazy, PartsBase):
+        return lazy._copy().to_torch()
     frame: FrameType | None = sys._getframe()
     while frame and not _runs(frame, _MODULE, "load_state_dict"):
         frame = frame.f_back

@@ -42,6 +42,10 @@ class PartsBase(Opaque):
     def _view(self) -> TensorView | None:
         raise NotImplementedError
 
+    def _copy(self) -> PartsBase:
+        """A new `TensorParts` for the same parts."""
+        raise NotImplementedError
+
     @property
     def _buildable(self) -> bool:
         raise NotImplementedError

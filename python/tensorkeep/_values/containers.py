@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import copy
-import dataclasses
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorkeep._frameworks.views import is_module, is_numpy
+from tensorkeep._frameworks.views import is_bare_torch, is_module, is_numpy
 from tensorkeep._values.bases import LazyBase, PartsBase
 from tensorkeep._values.opaque import Opaque, attributes_in
 
@@ -23,14 +23,19 @@ def is_record(value: Any) -> bool:
     """Whether the value is plain data in attributes: a dataclass or a namespace."""
     cls = type(value)
     return (
-        dataclasses.is_dataclass(cls)
+        _is_dataclass(cls)
         or cls is types.SimpleNamespace
         or (cls.__module__, cls.__name__) == ("argparse", "Namespace")
     )
 
 
+def _is_dataclass(cls: type) -> bool:
+    """Spares the import of `dataclasses`, which is slow."""
+    return hasattr(cls, "__dataclass_fields__")
+
+
 def _fields(record: Any) -> dict[str, Any]:
-    declared = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    declared = sys.modules["dataclasses"].fields(record) if _is_dataclass(type(record)) else ()
     names = [field.name for field in declared if hasattr(record, field.name)]
     return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
 
@@ -79,7 +84,7 @@ def children(node: Any, first_visit: bool = True) -> Children | None:
 
     Objects often point back at one another, so their attributes count at the first visit only.
     """
-    if isinstance(node, LazyBase):
+    if isinstance(node, LazyBase) or is_bare_torch(node):
         return None
     if isinstance(node, Mapping):
         if type(node) is collections.OrderedDict and vars(node).keys() - {"_metadata"}:

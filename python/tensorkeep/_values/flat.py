@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Container
 from typing import Any
 
 from tensorkeep._errors import UnsavableValueError
-from tensorkeep._frameworks.views import is_array, is_torch, view_of, wraps_tensors
+from tensorkeep._frameworks.views import is_array, is_bare_torch, is_torch, view_of, wraps_tensors
 from tensorkeep._native import TensorView, dtype
 from tensorkeep._values import contents, names
 from tensorkeep._values.lazy import LazyTensor
@@ -50,8 +51,20 @@ def lazy_tensors_among(values: names.Children, owner: Any = None) -> names.Child
     return [pair for pair in found if pair[1] is not owner]
 
 
+def _is_table_of_tensors(table: dict[Any, Any]) -> bool:
+    """Whether it is a usual state dict, which needs no walk."""
+    return (
+        set(map(type, table)) == {str}
+        and all(map(is_bare_torch, table.values()))
+        and not getattr(table, "__dict__", {}).keys() - {"_metadata"}
+        and not contents.unnamed_in(table)
+    )
+
+
 def leaves(tree: Any, whole: Container[str] = ()) -> dict[str, Any]:
     """Every value that holds no others, and each one named in `whole`, by its dotted name."""
+    if type(tree) in (dict, OrderedDict) and not whole and _is_table_of_tensors(tree):
+        return dict(tree)
     return names.unique(names.walk(tree, lambda node: not _holds_values(node), _inside, whole))
 
 

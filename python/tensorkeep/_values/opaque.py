@@ -177,9 +177,18 @@ def attributes_in(state: Any) -> dict[Any, Any] | None:
     return None
 
 
+def method_of(target: Any, name: str) -> Any:
+    """The method that its class defines, or None. Its own attributes may have come from a file."""
+    for cls in type(target).__mro__:
+        if name in vars(cls):
+            method = vars(cls)[name]
+            return method.__get__(target, type(target)) if hasattr(method, "__get__") else method
+    return None
+
+
 def set_state(target: Any, state: Any) -> None:
     """Gives an object of a trusted class its state, as pickle does."""
-    if setter := getattr(target, "__setstate__", None):
+    if setter := method_of(target, "__setstate__"):
         setter(state)
     else:
         set_attributes(target, state)
@@ -188,6 +197,12 @@ def set_state(target: Any, state: Any) -> None:
 def set_attributes(target: Any, state: Any) -> None:
     attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
     if attributes:
-        vars(target).update(attributes)
-    for name, value in (slots or {}).items():
+        vars(target).update(_entries_of(attributes))
+    for name, value in _entries_of(slots or {}):
         setattr(target, name, value)
+
+
+def _entries_of(attributes: Any) -> Any:
+    if not isinstance(attributes, dict):
+        raise TypeError(f"an object's attributes are a {type(attributes).__name__}, not a dict")
+    return method_of(attributes, "items")()

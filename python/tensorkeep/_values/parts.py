@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorkeep import _native
 from tensorkeep._errors import printable
 from tensorkeep._frameworks import assemble
-from tensorkeep._values import edits, wrappers
+from tensorkeep._values import assigning, edits, wrappers
 from tensorkeep._values.bases import PartsBase
 from tensorkeep._values.opaque import Opaque, attributes_in
 from tensorkeep._values.trees import to_torch_throughout
@@ -65,6 +66,8 @@ def _nested(buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Description:
 
 
 def _jagged(fields: dict[str, Any]) -> Description:
+    if type(fields) is not dict:
+        raise TypeError("a jagged tensor's fields are not a dict")
     parts = {name: fields.get(name) for name in ("values", "offsets", "lengths")}
     parts["jagged_dim"] = fields.get("_ragged_idx", 1)
     return Description("jagged", None, fields["values"].dtype, parts)
@@ -130,6 +133,7 @@ class TensorParts(PartsBase):
     @property
     def shape(self) -> tuple[int, ...] | None:
         """None for nested and jagged tensors, whose rows differ."""
+        assigning.prepare(sys._getframe().f_back)
         shape = self._describe().shape
         return None if shape is None else tuple(map(int, shape))
 
@@ -170,5 +174,25 @@ class TensorParts(PartsBase):
     ) -> Any:
         return edits.call_with_loaded(function, args, kwargs or {})
 
+    def _copy(self) -> TensorParts:
+        return TensorParts._call(self._callable, self.args)
+
+    # `Parameter` sets this on a value of a type that it does not know.
+    _is_param = property(None, lambda self, _: setattr(self, "__class__", _PassesForParameter))
+
+    def __getattr__(self, name: str) -> Any:
+        """Also answers what `load_state_dict` asks of a tensor."""
+        if name == "detach" and assigning.is_making_parameter(sys._getframe(1)):
+            return lambda: assigning.Detached(self)
+        if name == "is_meta":
+            return self.kind == "meta"
+        if name == "size":
+            return lambda: self.shape
+        return super().__getattr__(name)
+
     def __repr__(self) -> str:
         return printable(f"<TensorParts {self.kind} {self.dtype.name} shape={self.shape}>")
+
+
+class _PassesForParameter(TensorParts, assigning.PassesForParameter):
+    __slots__ = ()

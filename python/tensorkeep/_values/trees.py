@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 from tensorkeep._errors import LimitExceededError
+from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.views import is_torch, remember_origin, view_of, was_tensor
 from tensorkeep._native import TensorView, TypedStorage
 from tensorkeep._values.bases import LazyBase, PartsBase
@@ -48,7 +49,8 @@ class _Materializer:
 
     def run(self, tree: Any) -> Any:
         try:
-            return self._rebuild(tree)
+            with without_collection():
+                return self._rebuild(tree)
         except RecursionError:
             raise LimitExceededError("a cycle or a tensor's state is nested too deeply") from None
 

@@ -30,6 +30,7 @@ struct Recipe<'py> {
     is_container: bool,
     setter: Option<Value<'py>>,
     effects: Vec<Value<'py>>,
+    keeps_dtypes: bool,
 }
 
 pub fn collect(tree: &Value<'_>, reducer: &Value<'_>) -> PyResult<(Contents, Id)> {
@@ -211,6 +212,9 @@ impl<'py> Collector<'_, 'py> {
         (object.state, object.setter) = (private(recipe.state)?, private(recipe.setter)?);
         object.effects = self.items(recipe.effects, true)?.into_vec();
         self.contents.graph[id] = object.into();
+        if recipe.keeps_dtypes {
+            self.contents.spare_all_in(id);
+        }
         Ok(id)
     }
 
