@@ -230,3 +230,12 @@ def test_a_child_forked_during_a_save_can_resize():
 
     tk.save(tensor, Meddling(fork))
     assert statuses == [0]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_failed_load_does_not_bar_resizing(step):
+    tk.save([torch.full((4,), 0x61616161, dtype=torch.int32)], file := io.BytesIO())
+    target = torch.zeros(4 * step, dtype=torch.int32)[::step]
+    with pytest.raises(tk.ChecksumError):
+        tk.load_into([target], file.getvalue().replace(b"a" * 16, b"b" * 16))
+    assert target.untyped_storage().resizable()

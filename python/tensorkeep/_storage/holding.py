@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -31,12 +32,24 @@ CPU = torch.device("cpu")
 # A storage moves to shared memory once, or again if the sharing strategy changes.
 _MAX_WRITES = 4
 
-os.register_at_fork(after_in_child=lambda: _native.end_inherited_holds())
+os.register_at_fork(after_in_child=_native.end_inherited_holds)
 
 
 def while_held(tensors: Iterable[Any], work: Callable[[], T]) -> T:
     """Calls `work`, during which the tensors' memory is not freed and cannot be resized."""
-    result: T = _native.call_holding(_storages_of(tensors), work)
+    return _call_holding(_storages_of(tensors), work)
+
+
+def _call_holding(storages: list[Any], work: Callable[[], T]) -> T:
+    def leaving_no_views() -> T:
+        try:
+            return work()
+        except BaseException as error:
+            # A view that outlives the hold passes for a NumPy array, and bars resizing.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    result: T = _native.call_holding(storages, leaving_no_views)
     return result
 
 
@@ -50,7 +63,7 @@ def write_held(tensors: Iterable[Any], write: Callable[[], object]) -> None:
         _wait_for_sharing(storages)
         return addresses == list(map(address_of, storages))
 
-    if not any(_native.call_holding(storages, write_in_place) for _ in range(_MAX_WRITES)):
+    if not any(_call_holding(storages, write_in_place) for _ in range(_MAX_WRITES)):
         raise RuntimeError("another thread keeps moving a torch storage that is being filled")
 
 
