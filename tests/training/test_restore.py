@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import random
-import shutil
 import zlib
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torchdata.stateful_dataloader
+from places import Place
 from torch import nn
 
 import tensorkeep as tk
@@ -32,7 +32,7 @@ class Config:
 
 def saved(folder, state, step=1):
     with tk.Checkpointer(folder) as checkpoints:
-        return Path(checkpoints.save(step, state).result())
+        return Place(checkpoints.save(step, state).result())
 
 
 def restored(folder, state, **options):
@@ -61,15 +61,15 @@ def draws():
     return random.gauss(), np.random.normal(), torch.randn(2).tolist()
 
 
-def test_training_goes_on_as_if_unbroken(tmp_path):
+def test_training_goes_on_as_if_unbroken(place):
     first, second = trainer(0), trainer(1)
     train(first, 3)
     weight = second["model"][0].weight
-    path = saved(tmp_path, first)
+    path = saved(place, first)
     expected = train(first, 3)
-    torch.testing.assert_close(train(restored(tmp_path, second), 3), expected, rtol=0, atol=0)
+    torch.testing.assert_close(train(restored(place, second), 3), expected, rtol=0, atol=0)
     assert second["model"][0].weight is weight
-    assert torch.load(path, weights_only=True)["scheduler"]["last_epoch"] == 3
+    assert torch.load(path.as_file(), weights_only=True)["scheduler"]["last_epoch"] == 3
 
 
 class Precise(torch.optim.SGD):
@@ -81,7 +81,7 @@ class Precise(torch.optim.SGD):
 
 
 @pytest.mark.parametrize("kind", [Precise, torch.optim.NAdam, torch.optim.AdamW])
-def test_optimizer_state_keeps_its_dtype_unless_the_model_has_another(tmp_path, kind):
+def test_optimizer_state_keeps_its_dtype_unless_the_model_has_another(place, kind):
     def make(dtype):
         model = nn.Linear(2, 2, dtype=dtype)
         return {"optimizer": kind(model.parameters()), "model": model}
@@ -90,23 +90,23 @@ def test_optimizer_state_keeps_its_dtype_unless_the_model_has_another(tmp_path, 
     first["model"].weight.sum().backward()
     with torch.no_grad():
         first["optimizer"].step()
-    saved(tmp_path, first)
+    saved(place, first)
     expected = first["optimizer"].state_dict()["state"]
-    found = restored(tmp_path, make(torch.bfloat16))["optimizer"].state_dict()["state"]
+    found = restored(place, make(torch.bfloat16))["optimizer"].state_dict()["state"]
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
-    wider = restored(tmp_path, make(torch.float64))["optimizer"].state_dict()["state"][0]
+    wider = restored(place, make(torch.float64))["optimizer"].state_dict()["state"][0]
     assert wider["exact" if kind is Precise else "exp_avg"].dtype == torch.float64
 
 
-def test_an_empty_folder_has_nothing_to_resume(tmp_path):
-    assert tk.Checkpointer(tmp_path / "new").restore({}) is None
-    saved(tmp_path, {}, step=0)
-    assert tk.Checkpointer(tmp_path).restore({}) == 0
+def test_an_empty_folder_has_nothing_to_resume(place):
+    assert tk.Checkpointer(place / "new").restore({}) is None
+    saved(place, {}, step=0)
+    assert tk.Checkpointer(place).restore({}) == 0
 
 
 @pytest.mark.parametrize("with_torch", [False, True])
-def test_each_leaf_keeps_its_type(tmp_path, with_torch):
+def test_each_leaf_keeps_its_type(place, with_torch):
     state = {
         "array": np.arange(12.0).reshape(3, 4).T[::2],
         "bfloat16": np.ones(3, ml_dtypes.bfloat16),
@@ -121,37 +121,37 @@ def test_each_leaf_keeps_its_type(tmp_path, with_torch):
     if with_torch:
         state |= {"tensor": torch.arange(3), "parameter": nn.Parameter(torch.ones(2))}
         state |= {"dtype": torch.float16, "size": torch.Size([2])}
-    saved(tmp_path, {"nested": [state]})
-    (back,) = restored(tmp_path, {})["nested"]
+    saved(place, {"nested": [state]})
+    (back,) = restored(place, {})["nested"]
     assert list(back) == list(state)
     for name, value in state.items():
         assert type(back[name]) is type(value), name
         assert repr(back[name]) == repr(value), name
 
 
-def test_arrays_and_containers_are_filled_in_place(tmp_path):
-    saved(tmp_path, {"w": {"a": np.ones(2), "b": [torch.ones(2)]}, "log": [1, 2], "best": 0.5})
+def test_arrays_and_containers_are_filled_in_place(place):
+    saved(place, {"w": {"a": np.ones(2), "b": [torch.ones(2)]}, "log": [1, 2], "best": 0.5})
     a, b, log = np.zeros(2), torch.zeros(2, requires_grad=True), []
     weights = {"a": a, "b": [b], "gone": 1}
-    state = restored(tmp_path, {"w": weights, "log": log, "best": 0.0})
+    state = restored(place, {"w": weights, "log": log, "best": 0.0})
     assert (a.tolist(), b.tolist(), log, state["best"]) == ([1, 1], [1, 1], [1, 2], 0.5)
     assert list(weights) == ["a", "b"] and weights["a"] is a
 
 
-def test_values_that_share_memory_only_now_come_back_apart(tmp_path):
+def test_values_that_share_memory_only_now_come_back_apart(place):
     model = nn.Linear(1, 1, bias=False)
     nn.init.constant_(model.weight, 2)
     best = collections.OrderedDict(weight=torch.ones(1, 1))
     pair, logs = [np.ones(1), np.full(1, 2.0)], [[1], [2]]
-    saved(tmp_path, {"best": best, "model": model, "pair": pair, "logs": logs})
+    saved(place, {"best": best, "model": model, "pair": pair, "logs": logs})
     model = nn.Linear(1, 1, bias=False)
     live = {"best": model.state_dict(), "model": model, "pair": [np.zeros(1)] * 2, "logs": [[]] * 2}
-    state = restored(tmp_path, live)
+    state = restored(place, live)
     assert (state["best"]["weight"].item(), model.weight.item()) == (1, 2)
     assert (np.concatenate(state["pair"]).tolist(), state["logs"]) == ([1, 2], logs)
 
 
-def test_nested_stateful_objects_and_generators(tmp_path):
+def test_nested_stateful_objects_and_generators(place):
     def make(seed):
         own = [np.random.default_rng(seed), np.random.Generator(np.random.Philox(seed))]
         own += [np.random.RandomState(seed), random.Random(seed)]
@@ -163,23 +163,23 @@ def test_nested_stateful_objects_and_generators(tmp_path):
 
     first = make(1)
     draw(first)
-    torch.load(saved(tmp_path, first), weights_only=True)
-    assert draw(restored(tmp_path, make(2))) == draw(first)
+    torch.load(saved(place, first).as_file(), weights_only=True)
+    assert draw(restored(place, make(2))) == draw(first)
 
 
-def test_global_generators(tmp_path):
+def test_global_generators(place):
     draws()
-    saved(tmp_path, {})
+    saved(place, {})
     expected = draws()
-    tk.Checkpointer(tmp_path).restore({}, generators=False)
+    tk.Checkpointer(place).restore({}, generators=False)
     assert draws() != expected
-    restored(tmp_path, {})
+    restored(place, {})
     assert draws() == expected
 
 
 @pytest.mark.parametrize("library", [tensorkeep.data, torchdata.stateful_dataloader])
 @pytest.mark.parametrize("taken", [0, 2, None])
-def test_starting_the_loader_does_not_shift_the_generators(tmp_path, library, taken):
+def test_starting_the_loader_does_not_shift_the_generators(place, library, taken):
     def make():
         torch.manual_seed(0)
         return {"loader": library.StatefulDataLoader(range(8), batch_size=2)}
@@ -195,9 +195,9 @@ def test_starting_the_loader_does_not_shift_the_generators(tmp_path, library, ta
         batches = iter(batches)
         for _ in range(taken):
             next(batches)
-    saved(tmp_path, state)
+    saved(place, state)
     expected = rest(batches) + rest(state["loader"])
-    loader = restored(tmp_path, make())["loader"]
+    loader = restored(place, make())["loader"]
     assert rest(loader) + rest(loader) == expected
 
 
@@ -211,29 +211,29 @@ def test_starting_the_loader_does_not_shift_the_generators(tmp_path, library, ta
         (lambda: {"new": 1}, "'new' is not in the checkpoint"),
     ],
 )
-def test_a_misfit_changes_nothing(tmp_path, change, complaint):
-    saved(tmp_path, {"first": np.ones(1), "count": 1, **trainer(0), "array": np.ones(2)})
+def test_a_misfit_changes_nothing(place, change, complaint):
+    saved(place, {"first": np.ones(1), "count": 1, **trainer(0), "array": np.ones(2)})
     state = {"first": np.zeros(1), "count": 0, **trainer(1), "array": np.zeros(2)} | change()
     weights, generator = copy.deepcopy(state["model"].state_dict()), torch.get_rng_state()
     with pytest.raises(tk.MismatchError, match=complaint):
-        restored(tmp_path, state)
+        restored(place, state)
     assert (state["first"][0], state["count"]) == (0, 0)
     torch.testing.assert_close(state["model"].state_dict(), weights)
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-def test_new_entries_are_allowed_on_request(tmp_path):
-    saved(tmp_path, {"old": 1})
+def test_new_entries_are_allowed_on_request(place):
+    saved(place, {"old": 1})
     state = {"new": 2}
-    tk.Checkpointer(tmp_path).restore(state, strict=False)
+    tk.Checkpointer(place).restore(state, strict=False)
     assert state == {"new": 2, "old": 1}
 
 
-def test_a_class_must_be_trusted(tmp_path):
-    saved(tmp_path, {"configs": {1: [Config(0.5, np.ones(2))]}})
+def test_a_class_must_be_trusted(place):
+    saved(place, {"configs": {1: [Config(0.5, np.ones(2))]}})
     with pytest.raises(tk.CheckpointError, match=r"Config.*trusted="):
-        restored(tmp_path, {})
-    (config,) = restored(tmp_path, {}, trusted=[Config])["configs"][1]
+        restored(place, {})
+    (config,) = restored(place, {}, trusted=[Config])["configs"][1]
     assert (type(config), config.rate, config.mask.tolist()) == (Config, 0.5, [1, 1])
 
 
@@ -247,11 +247,11 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_damage_means_the_step_before_and_never_a_fresh_start(tmp_path, damage):
-    paths = [saved(tmp_path, {"values": np.full(99, step, np.uint8)}, step) for step in (1, 2)]
+def test_damage_means_the_step_before_and_never_a_fresh_start(place, damage):
+    paths = [saved(place, {"values": np.full(99, step, np.uint8)}, step) for step in (1, 2)]
     paths[1].write_bytes(damage(paths[1].read_bytes()))
     state = {"values": np.zeros(99, np.uint8)}
-    with tk.Checkpointer(tmp_path, keep=2) as checkpoints:
+    with tk.Checkpointer(place, keep=2) as checkpoints:
         with pytest.raises(tk.CheckpointError):
             checkpoints.restore(state, step=2)
         assert not state["values"].any()
@@ -263,46 +263,48 @@ def test_damage_means_the_step_before_and_never_a_fresh_start(tmp_path, damage):
         checkpoints.save(4, state).result()
         assert checkpoints.steps() == [3, 4]
         for step in (3, 4):
-            Path(checkpoints.path(step)).write_bytes(b"PK\x03\x04")
+            Place(checkpoints.path(step)).write_bytes(b"PK\x03\x04")
         with pytest.raises(tk.CorruptCheckpointError, match="none of its 2"):
             checkpoints.restore(state)
         with pytest.raises(FileNotFoundError):
             checkpoints.restore(state, step=1)
 
 
-def test_a_newer_format_is_not_taken_for_damage(tmp_path):
-    saved(tmp_path, {})
-    tk.save({}, tmp_path / "step-000000002.pt", metadata={"checkpointer.version": "2"})
+def test_a_newer_format_is_not_taken_for_damage(place):
+    saved(place, {})
+    tk.save({}, place / "step-000000002.pt", metadata={"checkpointer.version": "2"})
     with pytest.raises(tk.UnsupportedFormatError, match="upgrade"):
-        restored(tmp_path, {})
+        restored(place, {})
 
 
-def test_a_newer_stream_is_not_taken_for_damage(tmp_path):
-    saved(tmp_path, {})
-    with tk.Checkpointer(tmp_path, transforms=[FloatPack()]) as checkpoints:
-        path = Path(checkpoints.save(2, {"values": np.ones(4096)}).result())
+def test_a_newer_stream_is_not_taken_for_damage(place):
+    saved(place, {})
+    with tk.Checkpointer(place, transforms=[FloatPack()]) as checkpoints:
+        path = Place(checkpoints.save(2, {"values": np.ones(4096)}).result())
     data = bytearray(path.read_bytes())
     start = data.rindex(b"\x89TKS")
     data[start + 4] = 2
     data[start + 11 : start + 15] = zlib.crc32(data[start : start + 11]).to_bytes(4, "little")
     path.write_bytes(data)
     with pytest.raises(tk.UnsupportedFormatError, match=r"format version 2.*upgrade"):
-        restored(tmp_path, {})
+        restored(place, {})
     with pytest.raises(tk.UnsupportedFormatError, match=r"format version 2.*upgrade"):
         tk.verify(path)
 
 
-def test_wrong_options_are_not_taken_for_damage(tmp_path):
-    saved(tmp_path, {})
+def test_wrong_options_are_not_taken_for_damage(place):
+    saved(place, {})
     with pytest.raises(tk.UnsupportedFormatError, match="not encrypted"):
-        restored(tmp_path, {}, key=bytes(32))
-    tk.Checkpointer(tmp_path, transforms=[Rot13Example()]).save(2, {}).result()
+        restored(place, {}, key=bytes(32))
+    tk.Checkpointer(place, transforms=[Rot13Example()]).save(2, {}).result()
     with pytest.raises(tk.UnsupportedFormatError, match="unknown transform"):
-        restored(tmp_path, {})
+        restored(place, {})
 
 
-def test_a_folder_of_version_1(tmp_path):
-    checkpoints = tk.Checkpointer(shutil.copytree(GOLDEN, tmp_path / "run"))
+def test_a_folder_of_version_1(place):
+    for file in GOLDEN.iterdir():
+        (place / file.name).write_bytes(file.read_bytes())
+    checkpoints = tk.Checkpointer(place)
     state = {"model": nn.Linear(2, 1), "generator": np.random.default_rng()}
     assert (checkpoints.steps(), checkpoints.best_step()) == ([10, 20], 10)
     assert checkpoints.restore(state) == 20

@@ -1,6 +1,7 @@
 """Snapshots, the background writer, retention and the folder."""
 
 import errno
+import io
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from places import Place
 
 import tensorkeep as tk
 from tensorkeep import metrics
@@ -44,24 +46,24 @@ def gate(monkeypatch):
     gate.opened.set()
 
 
-def test_changes_after_a_save_do_not_reach_it(tmp_path):
+def test_changes_after_a_save_do_not_reach_it(place):
     whole = torch.zeros(4 << 20)
     state = {"whole": whole, "part": whole[5:9], "strided": np.zeros((64, 64))[::2].T, "log": []}
-    with tk.Checkpointer(tmp_path) as checkpoints:
+    with tk.Checkpointer(place) as checkpoints:
         for step in range(3):
             checkpoints.save(step, state)
             whole += 1
             state["strided"] += 1
             state["log"].append(step)
     for step in range(3):
-        found = torch.load(checkpoints.path(step), weights_only=True)
+        found = torch.load(Place(checkpoints.path(step)).as_file(), weights_only=True)
         assert all((found[name] == step).all() for name in ("whole", "part", "strided"))
         assert found["part"].data_ptr() == found["whole"][5:].data_ptr()
         assert found["log"] == list(range(step))
 
 
-def test_a_second_save_waits_for_the_first(tmp_path, gate):
-    with tk.Checkpointer(tmp_path) as checkpoints:
+def test_a_second_save_waits_for_the_first(place, gate):
+    with tk.Checkpointer(place) as checkpoints:
         first = checkpoints.save(1, {})
         assert not first.done() and not first.cancel()
         threading.Timer(0.1, gate.set).start()
@@ -125,8 +127,8 @@ def test_pending_saves_finish_or_fail_aloud_at_exit(tmp_path):
     assert tk.load(tmp_path / "step-000000001.pt")["values"].all()
 
 
-def test_an_unsavable_value_is_refused_at_once(tmp_path):
-    with tk.Checkpointer(tmp_path) as checkpoints:
+def test_an_unsavable_value_is_refused_at_once(place):
+    with tk.Checkpointer(place) as checkpoints:
         with pytest.raises(tk.UnsavableValueError, match=r"'hooks\.0'"):
             checkpoints.save(1, {"hooks": [lambda: None]})
         with pytest.raises(ValueError, match="negative"):
@@ -134,7 +136,7 @@ def test_an_unsavable_value_is_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match="closed"):
         checkpoints.save(1, {})
     with pytest.raises(ValueError, match="keep must be at least 1"):
-        tk.Checkpointer(tmp_path, keep=0)
+        tk.Checkpointer(place, keep=0)
     assert checkpoints.steps() == []
 
 
@@ -151,29 +153,29 @@ SCORES = [5, 1, float("nan"), 9, 2, None, 4, 6, 7]
         ({"keep": 2, "keep_best": 1, "best": "max"}, [4, 8, 9]),
     ],
 )
-def test_retention_holds_across_restarts(tmp_path, options, kept):
+def test_retention_holds_across_restarts(place, options, kept):
     for step, score in enumerate(SCORES, 1):
-        with tk.Checkpointer(tmp_path, **options) as checkpoints:
+        with tk.Checkpointer(place, **options) as checkpoints:
             checkpoints.save(step, {}, score=score)
     assert checkpoints.steps() == kept
 
 
-def test_only_our_own_files_are_removed(tmp_path):
+def test_only_our_own_files_are_removed(place):
     others = ["step-1.pt", "step-000000001.pt", "step-000000002.pt.bak", ".tensorkeep-mine.tmp"]
     for name in [*others, ".tensorkeep-0123456789abcdef.tmp"]:
-        tk.save({}, tmp_path / name)
-    with tk.Checkpointer(tmp_path, keep=1) as checkpoints:
+        tk.save({}, place / name)
+    with tk.Checkpointer(place, keep=1) as checkpoints:
         checkpoints.save(5, {})
         checkpoints.save(6, {})
-    assert set(os.listdir(tmp_path)) == {*others, "step-000000006.pt", ".tensorkeep.lock"}
+    assert set(place.names()) == {*others, "step-000000006.pt", ".tensorkeep.lock"}
 
 
 @pytest.mark.parametrize("keep", [None, 1])
-def test_what_shares_a_name_with_a_step_is_not_replaced(tmp_path, keep):
-    (samples := tmp_path / "step-000000001").mkdir()
-    (samples / "0.png").touch()
-    tk.save({}, export := tmp_path / "step-000000002.tk")
-    with tk.Checkpointer(tmp_path, keep=keep) as checkpoints:
+def test_what_shares_a_name_with_a_step_is_not_replaced(place, keep):
+    samples = place / "step-000000001"
+    (samples / "0.png").write_bytes(b"")
+    tk.save({}, export := place / "step-000000002.tk")
+    with tk.Checkpointer(place, keep=keep) as checkpoints:
         assert checkpoints.steps() == [2]
         checkpoints.save(2, {})
         checkpoints.save(1, {})
@@ -181,16 +183,16 @@ def test_what_shares_a_name_with_a_step_is_not_replaced(tmp_path, keep):
     assert (samples / "0.png").exists() and export.exists()
 
 
-def test_a_step_that_is_saved_again_keeps_its_score(tmp_path):
-    with tk.Checkpointer(tmp_path, keep=1, keep_best=1) as checkpoints:
+def test_a_step_that_is_saved_again_keeps_its_score(place):
+    with tk.Checkpointer(place, keep=1, keep_best=1) as checkpoints:
         for step, score in ((1, 0.1), (1, None), (2, 0.5), (3, None)):
             checkpoints.save(step, {}, score=score)
     assert (checkpoints.steps(), checkpoints.best_step()) == ([1, 3], 1)
 
 
-def test_a_step_below_the_latest_is_kept_with_a_warning(tmp_path):
-    tk.Checkpointer(tmp_path).save(9, {}).result()
-    with tk.Checkpointer(tmp_path, keep=1) as checkpoints, pytest.warns(match="will prefer"):
+def test_a_step_below_the_latest_is_kept_with_a_warning(place):
+    tk.Checkpointer(place).save(9, {}).result()
+    with tk.Checkpointer(place, keep=1) as checkpoints, pytest.warns(match="will prefer"):
         checkpoints.save(2, {})
     assert checkpoints.steps() == [2, 9]
 
@@ -206,6 +208,20 @@ def test_one_writer_at_a_time(tmp_path):
             with pytest.raises(ValueError, match="read-only"):
                 reader.save(2, {})
     assert Path(tk.Checkpointer(tmp_path).save(2, {}).result()).exists()
+
+
+def test_in_a_bucket_the_newest_writer_takes_the_run_over(place_in_bucket):
+    first, second = (tk.Checkpointer(place_in_bucket, keep=1) for _ in range(2))
+    first.save(1, {}).result()
+    with second:
+        second.save(2, {}).result()
+        assert "taken over" in str(first.save(3, {}).exception())
+        with pytest.raises(tk.CheckpointError, match="step 3 was not saved"):
+            first.close()
+        with tk.Checkpointer(place_in_bucket, read_only=True) as reader:
+            assert (reader.steps(), reader.restore({})) == ([2], 2)
+        second.save(4, {})
+    assert second.steps() == [4]
 
 
 def test_an_orphaned_worker_does_not_hold_the_folder(tmp_path):
@@ -239,3 +255,119 @@ def test_sigterm_sets_a_flag_only_on_request_and_only_here(tmp_path):
     """
     outcome = run(program, tmp_path)
     assert (outcome.stdout.split(), outcome.returncode) == (["-15", "False", "True"], -15)
+
+
+def test_without_a_snapshot_a_save_returns_when_it_is_written(place):
+    state = {"values": torch.zeros(9)}
+    with tk.Checkpointer(place, snapshot="none", keep=2) as checkpoints:
+        for step in range(3):
+            future = checkpoints.save(step, state)
+            assert future.done() and future.result() == checkpoints.path(step)
+            assert (tk.load(future.result())["values"] == step).all()
+            state["values"] += 1
+        assert (checkpoints.steps(), checkpoints.restore(state)) == ([1, 2], 2)
+    assert (state["values"] == 2).all()
+    with pytest.raises(ValueError, match="snapshot must be"):
+        tk.Checkpointer(place, snapshot=None)
+
+
+def test_without_a_snapshot_there_is_no_copy_and_a_failure_is_raised_at_once(tmp_path):
+    program = """
+        def peak():
+            return next(int(it.split()[1]) >> 10 for it in open("/proc/self/status") if "HWM" in it)
+        tk.set_num_threads(2)
+        state = {"values": np.ones(192 << 20, np.uint8)}
+        with tk.Checkpointer(folder, snapshot="none") as checkpoints:
+            before = peak()
+            checkpoints.save(1, state)
+            assert peak() - before < 64, peak() - before
+            os.mkdir(checkpoints.path(2))
+            try:
+                checkpoints.save(2, state)
+            except IsADirectoryError as error:
+                print(*error.__notes__)
+    """
+    outcome = run(program, tmp_path)
+    assert outcome.returncode == 0, outcome.stderr
+    assert "step 2 was not saved" in outcome.stdout
+
+
+def test_a_lone_process_imports_no_framework(tmp_path):
+    program = """
+        del sys.modules["torch"]
+        for path in (folder, "tensorkeep-memory://bucket/run"):
+            with tk.Checkpointer(path, keep=1, keep_best=1) as checkpoints:
+                for step in range(3):
+                    checkpoints.save(step, {"values": np.full(3, step)}, score=step)
+                state = {"values": np.zeros(3, int)}
+                print(checkpoints.restore(state), checkpoints.best_step(), state["values"][0])
+        print(*{"torch", "jax"}.intersection(sys.modules))
+    """
+    outcome = run(program, tmp_path)
+    assert outcome.stdout.split() == ["2", "0", "2"] * 2, outcome.stderr
+
+
+class Signalling(io.BytesIO):
+    """Once it is armed, its next read raises a signal, in the midst of the save that reads it."""
+
+    is_armed = False
+
+    def read(self, size=-1):
+        if self.is_armed:
+            self.is_armed = False
+            signal.raise_signal(signal.SIGUSR1)
+        return super().read(size)
+
+
+@pytest.mark.parametrize("snapshot", ["copy", "none"])
+@pytest.mark.parametrize("urgent_step", [2, 3])
+def test_a_signal_handler_saves_during_another_save(place, snapshot, urgent_step):
+    tk.save({"w": np.full(1 << 20, 2.0)}, source := Signalling())
+    source.seek(0)
+    state, seen = tk.lazy_load(source) | {"live": np.full(1 << 20, 2.0)}, []
+
+    def save_urgently(*_):
+        path = checkpoints.save(urgent_step, {"live": np.full(1 << 20, 3.0)}).result()
+        seen.append(set(tk.load(path)["live"]))
+
+    previous = signal.signal(signal.SIGUSR1, save_urgently)
+    try:
+        with tk.Checkpointer(place, snapshot=snapshot) as checkpoints:
+            checkpoints.save(1, {})
+            source.is_armed = True
+            checkpoints.save(2, state)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert seen == [{3}] and checkpoints.steps() == sorted({1, 2, urgent_step})
+    found = tk.load(checkpoints.path(2))
+    assert (found["w"] == 2).all() and (found["live"] == 2).all()
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_worker_forked_during_a_save_holds_none_of_its_files(tmp_path, collects):
+    program = f"""
+        import contextlib, gc, itertools
+        def held():
+            paths = set()
+            for number in os.listdir("/proc/self/fd"):
+                with contextlib.suppress(OSError):
+                    paths.add(os.readlink(f"/proc/self/fd/{{number}}"))
+            return {{path for path in paths if path.startswith(folder)}}
+        gc.enable() if {collects} else gc.disable()
+        gc.set_threshold(123)
+        state, forks_in_a_write = {{"values": np.ones(32 << 20, np.uint8)}}, 0
+        with tk.Checkpointer(folder, keep=2) as checkpoints:
+            lock = held()
+            for step in itertools.takewhile(lambda _: forks_in_a_write < 3, itertools.count()):
+                future = checkpoints.save(step, state)
+                while not future.done():
+                    before = held() - lock
+                    if os.fork() == 0:
+                        found = (held(), gc.isenabled(), gc.get_threshold()[0])
+                        os._exit(found != (set(), {collects}, 123))
+                    forks_in_a_write += bool(before & held())
+                    assert os.wait()[1] == 0
+        assert tk.load(future.result())["values"].all()
+    """
+    outcome = run(program, tmp_path)
+    assert outcome.returncode == 0, outcome.stderr

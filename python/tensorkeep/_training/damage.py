@@ -11,12 +11,13 @@ from tensorkeep._errors import (
     ModifiedError,
     UnsupportedFormatError,
 )
+from tensorkeep._training.file_reading import ForeignFileError
 
 
 class Finding(enum.Enum):
     # A restore uses the step before, and retention may remove this one.
     DAMAGED = enum.auto()
-    # It is nothing that a Checkpointer reads. A restore uses the step before, and this one stays.
+    # It is sound, but no Checkpointer wrote it. A restore uses the step before, and this one stays.
     FOREIGN = enum.auto()
     # Something changed while it was read, so reading it again may work.
     DISTURBED = enum.auto()
@@ -27,11 +28,10 @@ class Finding(enum.Enum):
 def finding_of(error: BaseException) -> Finding:
     if isinstance(error, ModifiedError | ConflictError):
         return Finding.DISTURBED
-    if isinstance(error, CorruptCheckpointError):
-        return Finding.DAMAGED
-    is_unreadable = isinstance(error, UnsupportedFormatError)
-    return (
-        Finding.FOREIGN
-        if is_unreadable and not isinstance(error, IncompatibleError)
-        else Finding.UNKNOWN
-    )
+    if isinstance(error, ForeignFileError):
+        return Finding.FOREIGN
+    if isinstance(error, IncompatibleError):
+        return Finding.UNKNOWN
+    # A step whose first bytes are ruined has no known format.
+    is_ruined = isinstance(error, CorruptCheckpointError | UnsupportedFormatError)
+    return Finding.DAMAGED if is_ruined else Finding.UNKNOWN

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkeep._errors import CheckpointError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._training.capture import SCORE_KEY, VERSION_KEY
 from tensorkeep._training.damage import Finding, finding_of
 from tensorkeep._training.run import Run, Step
@@ -50,7 +50,9 @@ class Retention:
                 if VERSION_KEY in (metadata := self._read_metadata(step)):
                     self._scores[step] = float(metadata.get(SCORE_KEY, "nan"))
             except (CheckpointError, OSError, ValueError) as error:
-                if finding_of(error) is Finding.DAMAGED:
+                # A file of no known format may be the user's. It stays unless a restore skips it.
+                is_corrupt = isinstance(error, CorruptCheckpointError)
+                if is_corrupt and finding_of(error) is Finding.DAMAGED:
                     self.damaged.add(step)
         return None if step in self.damaged else self._scores.get(step)
 
@@ -78,7 +80,9 @@ class Retention:
             doomed += self._expired([step for step in steps if step.number < number], number, score)
         # A folder in a bucket has no version, so what is known of one that is saved again must go.
         lasting = set(steps).difference(same)
-        self._scores = {step: known for step, known in self._scores.items() if step in lasting}
+        # `best_step` may add to the scores from another thread, so this walks a copy.
+        scores = self._scores.copy()
+        self._scores = {step: score for step, score in scores.items() if step in lasting}
         self.damaged = self.damaged.difference(step for step in same if not step.version)
         return [step.name for step in doomed]
 
