@@ -244,6 +244,19 @@ def test_convert_writes_a_folder_that_torch_loads(tmp_path):
     assert_loads(Reader(tmp_path / "dcp"))
 
 
+def test_a_cast_spares_step_counters(tmp_path):
+    def optimizer():
+        return {"state": {0: {"step": torch.tensor(257.0), "exp_avg": torch.ones(1)}}}
+
+    torch.save(saved := {"named": optimizer(), "pickled": (optimizer(),)}, tmp_path / "a.pt")
+    tk.save(saved, tmp_path / "saved", format="dcp", dtype="bfloat16")
+    tk.convert(tmp_path / "a.pt", tmp_path / "converted", format="dcp", dtype="bfloat16")
+    for name in ("saved", "converted"):
+        loaded = tk.load(tmp_path / name, framework="torch")
+        for found in (loaded["named"]["state"][0], loaded["pickled"][0]["state"][0]):
+            assert (found["step"].item(), found["exp_avg"].dtype) == (257, torch.bfloat16)
+
+
 def test_a_key_is_refused_for_a_folder_with_no_items(tmp_path):
     tk.save({}, tmp_path, format="dcp")
     assert tk.load(tmp_path) == {}

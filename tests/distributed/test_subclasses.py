@@ -68,6 +68,26 @@ def test_every_reader_takes_them(tmp_path, writer):
     assert torch.equal(built.dequantize(), quantized(1).dequantize())
 
 
+@pytest.mark.parametrize("way", ["save", "convert", "convert and cast"])
+def test_an_export_stores_them_as_tensors(tmp_path, way):
+    saved = state(1) | {"model": float8_model(1).state_dict(), "listed": [two(1.0)]}
+    if way == "save":
+        tk.save(saved, tmp_path / "dcp", format="dcp")
+    else:
+        torch.save(saved, tmp_path / "a.pt")
+        dtype = "bfloat16" if way == "convert and cast" else None
+        tk.convert(tmp_path / "a.pt", tmp_path / "dcp", format="dcp", dtype=dtype)
+    for reader in (Reader, dcp.FileSystemReader):
+        live = state(2) | {"listed": [two(2.0)]}
+        destination = live | {"model": live["model"].state_dict()}
+        with torch.serialization.safe_globals([TwoTensor]):
+            dcp.load(destination, storage_reader=reader(tmp_path / "dcp"))
+        assert_holds(live, 1)
+        assert live["listed"][0].b.tolist() == [-1, -1]
+    tk.load_into(live := state(2) | {"listed": [two(2.0)]}, tmp_path / "dcp")
+    assert_holds(live, 1)
+
+
 def test_dense_and_wrapped_tensors_fill_each_other(tmp_path):
     key, dense = bytes(32), quantized(1).dequantize()
     writer = Writer(tmp_path, transforms=[Encrypt(key)])
@@ -215,7 +235,10 @@ def test_float8_under_fsdp(launch, tmp_path):
 def test_shards_follow_to_another_world_size(launch, tmp_path):
     launch(2, save_shards, tmp_path)
     launch(3, load_shards, tmp_path)
-    for folder in ("ours", "stock", "run/step-000000001"):
+    tk.convert(tmp_path / "stock", tmp_path / "converted", format="dcp")
+    described = dcp.FileSystemReader(tmp_path / "converted").read_metadata().state_dict_metadata
+    assert [tuple(chunk.offsets) for chunk in described["m"].chunks] == [(0, 0), (3, 0)]
+    for folder in ("ours", "stock", "converted", "run/step-000000001"):
         assert list(tk.load(tmp_path / folder)["m"]) == [(0, 0), (3, 0)]
         assert tk.verify(tmp_path / folder).has_checksums
         tk.load_into(live := quantized(2), tmp_path / folder, prefix="m")

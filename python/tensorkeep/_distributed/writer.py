@@ -131,7 +131,7 @@ class Writer(InFolder, StorageWriter):
         results = []
         for item, value, place in zip(plan.items, values, places, strict=True):
             file, offset, length, applied = place
-            is_usual = item.type == WriteItemType.BYTE_IO or isinstance(value, TensorView)
+            is_usual = item.type == WriteItemType.BYTE_IO or not holds_object(value)
             info = filesystem._StorageInfo(file, offset, length, applied or None)
             results.append((WriteResult if is_usual else _SubclassResult)(item.index, length, info))
         stored = sum(length for _, _, length, applied in places if applied)
@@ -183,6 +183,11 @@ def _notes_of_this_save() -> bytes | None:
     except LimitExceededError:
         return None
     return pickle.dumps(notes) if notes.keys or notes.counters or notes.empty_dicts else None
+
+
+def holds_object(content: Any) -> bool:
+    """Whether an item with this content is a pickled object, and not a dense tensor."""
+    return not (content.is_file if isinstance(content, ItemDraft) else type(content) is TensorView)
 
 
 def _content(name: str, data: Any) -> Any:

@@ -16,7 +16,7 @@ from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.dcp_saves import ItemWriter
 from tensorkeep._operations.files import Target, name_of
 from tensorkeep._operations.formats import FORMATS, WRITABLE, by_suffix
-from tensorkeep._operations.locations import is_path, locate
+from tensorkeep._operations.locations import StorageOptions, is_path, locate
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import flat
 from tensorkeep._values.lazy import LazyTensor
@@ -35,15 +35,17 @@ def save(
     numpy_as: str = "tensor",
     dtype: Any = None,
     max_shard_size: int | str | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
-    """Saves `obj` to a path, atomically, or into a binary file object.
+    """Saves `obj` to a path or a URL, atomically, or into a binary file object.
 
     The format is `format`, or else follows the suffix: `.safetensors`, `.tk`, or otherwise torch's
     zip. `format="dcp"` writes a folder for `torch.distributed.checkpoint`. Only that and `.tk`
     take `transforms`, which are applied first to last.
     `durable=False` skips the wait for the disk. `numpy_as="numpy"` pickles NumPy arrays instead of
     storing them as tensors. `dtype` casts the real floating-point tensors, and `max_shard_size`,
-    such as `"5GB"`, writes a sharded set with an index.
+    such as `"5GB"`, writes a sharded set with an index. `storage_options` has the credentials and
+    settings for a URL.
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
@@ -55,6 +57,7 @@ def save(
         durable=durable,
         dtype=dtype,
         max_shard_size=max_shard_size,
+        storage_options=storage_options,
         keep_numpy=numpy_as == "numpy",
     ).save(obj)
 
@@ -72,13 +75,14 @@ class Saver:
         durable: bool = True,
         dtype: Any = None,
         max_shard_size: int | str | None = None,
+        storage_options: StorageOptions = None,
         keep_numpy: bool = False,
         keep_storages: bool = False,
         progress: Progress | None = None,
         reducer: Reducer | None = None,
     ) -> None:
         self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
-        self._target = locate(target) if is_path(target) else target
+        self._target = locate(target, storage_options) if is_path(target) else target
         if self._shard_size is not None:
             if not isinstance(self._target, Location):
                 raise TypeError("a sharded set is several files, so its target must be a path")

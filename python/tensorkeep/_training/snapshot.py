@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
-import io
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,15 +13,16 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from tensorkeep._distributed.writer import holds_object
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._frameworks import views
-from tensorkeep._native import ItemDraft, SnapshotArena, TensorView
+from tensorkeep._native import Draft, ItemDraft, SnapshotArena, TensorView
 from tensorkeep._operations.dcp_structure import KeyPath, Notes, dotted
-from tensorkeep._operations.saving import Saver
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._training import capture, live, step_folders
 from tensorkeep._training.capture import OWN_ENTRY
+from tensorkeep._training.shard_regions import shard_region
 from tensorkeep._values import names
 
 # A named value costs a kilobyte and a millisecond, which a vocabulary, say, would multiply.
@@ -35,7 +35,7 @@ _AFTER_ALL_VALUES = 1 << 62
 
 
 class Chunk(NamedTuple):
-    """A rank's part of a tensor: a view of dense values, or the item of a wrapper subclass."""
+    """A rank's part of a tensor: a view of dense values, or a wrapper subclass's or a file's item."""
 
     content: TensorView | ItemDraft
     shape: torch.Size
@@ -65,7 +65,7 @@ class Piece(NamedTuple):
 
     @property
     def is_subclass(self) -> bool:
-        return isinstance(self.data, Chunk) and isinstance(self.data.content, ItemDraft)
+        return isinstance(self.data, Chunk) and holds_object(self.data.content)
 
 
 class Snapshot:
@@ -90,9 +90,9 @@ class Snapshot:
 
     def move_into(self, arena: SnapshotArena) -> None:
         """Copies the tensors, after which the live state may change."""
-        tensors = {name: self.pieces[name] for name in self._tensor_names}
-        items = [piece.data.content for piece in tensors.values() if piece.is_subclass]
-        dense = {name: piece for name, piece in tensors.items() if not piece.is_subclass}
+        tensors = {name: it for name, it in self.pieces.items() if isinstance(it.data, Chunk)}
+        dense = {name: it for name, it in tensors.items() if type(it.data.content) is TensorView}
+        items = [piece.data.content for name, piece in tensors.items() if name not in dense]
         copies = arena.snapshot_items([piece.data.content for piece in dense.values()], items)
         for (name, piece), view in zip(dense.items(), copies, strict=True):
             self.pieces[name] = piece._replace(data=piece.data._replace(content=view))
@@ -133,15 +133,15 @@ class Snapshot:
     def _add_file(self, path: KeyPath, value: Any) -> str:
         reducer = capture.TypeRecorder()
         tree = {"value": value, OWN_ENTRY: {"generators": {}, "types": reducer}}
-        metadata = {capture.VERSION_KEY: str(capture.VERSION)}
         try:
-            Saver(file := io.BytesIO(), metadata=metadata, reducer=reducer).save_unreported(tree)
+            file = Draft("torch", tree, reducer, [(capture.VERSION_KEY, str(capture.VERSION))])
         except UnsavableValueError as error:
             raise UnsavableValueError(f"in the entry {path[-1]!r}, {error.cause}") from error
         self.code.named |= reducer.named
         self.code.called |= reducer.called
         self.code.pickled |= reducer.pickled
-        chunk = self._chunk(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), path)
+        item, size = ItemDraft.of_file(file)
+        chunk = Chunk(item, torch.Size([size]), torch.uint8)
         return self._add(Piece(path, chunk, chunk.shape, torch.Size([0])))
 
     def _outline(self, plain: list[Piece], notes: Notes, value: Any, path: KeyPath) -> Any:
@@ -206,9 +206,18 @@ def _shard(tensor: DTensor, path: KeyPath) -> Piece:
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None or (tensor.numel() and not local.numel()):
         return Piece(path, local, tensor.shape)
-    (chunk,) = tensor.__create_chunk_list__()
     is_unique = mesh.size() == dist.get_world_size() and Replicate() not in tensor.placements
-    return Piece(path, local, tensor.shape, chunk.offsets, is_unique)
+    return Piece(path, local, tensor.shape, _offsets(tensor, local), is_unique)
+
+
+def _offsets(tensor: DTensor, local: torch.Tensor) -> torch.Size:
+    """Where the rank's shard starts. A shard's own class may say so."""
+    if hasattr(local, "__create_chunk_list__") or not tensor.numel():
+        (chunk,) = tensor.__create_chunk_list__()
+        return torch.Size(chunk.offsets)
+    mesh: Any = tensor.device_mesh
+    region = shard_region(tensor.shape, mesh.shape, mesh.get_coordinate(), tensor.placements)
+    return torch.Size(part.start for part in region)
 
 
 def _identity(value: Any) -> Any:

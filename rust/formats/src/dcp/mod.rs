@@ -1,5 +1,6 @@
 //! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
 
+mod embedded;
 mod encoding;
 mod files;
 mod item;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use tensorkeep_pickle::{Id, Node};
 
+pub use self::embedded::draft_embedded;
 pub use self::encoding::{Encode, ItemCodec, ItemTransform};
 pub use self::files::DcpFiles;
 pub(crate) use self::files::matches;

@@ -56,3 +56,41 @@ impl Prefetched {
         run.slice(place.offset - start, place.length).ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tensorkeep_store::{Condition, Create, Location, MemoryStore, Naming};
+
+    use super::*;
+
+    #[test]
+    fn neighbours_take_one_read_and_large_items_none() {
+        let location = Location::new(Arc::new(MemoryStore::new("memory://test")), "run");
+        let bytes: Vec<_> = (0..1 << 20).map(|at| (at % 251) as u8).collect();
+        let options = Create {
+            naming: Naming::Fresh,
+            durable: false,
+            like: None,
+        };
+        let file = location.join("items");
+        file.write_bytes(&options, Condition::Anything, &bytes)
+            .unwrap();
+        let place = |(offset, length)| Place {
+            file: "items".into(),
+            offset,
+            length,
+            transforms: Vec::new(),
+        };
+        let small = [(900, 100), (0, 64), (64, 9), (900_000, 5)].map(place);
+        let large = place((1000, 800_000));
+
+        let places = small.iter().chain([&large]);
+        let fetched = Prefetched::read(&mut Folder::new(location), places).unwrap();
+        assert_eq!(fetched.0.len(), 2);
+        assert!(fetched.get(&large).is_none());
+        for place in &small {
+            let expected = &bytes[place.offset as usize..][..place.length as usize];
+            assert_eq!(fetched.get(place).unwrap().read_all().unwrap(), expected);
+        }
+    }
+}

@@ -12,7 +12,7 @@ use tensorkeep_formats::{Result, Tensor};
 
 use super::ItemPlace;
 use crate::checkpoint::bulk::Progress;
-use crate::checkpoint::draft::collect_contents;
+use crate::checkpoint::draft::{self, collect_contents};
 use crate::checkpoint::error::{detached, unsavable};
 use crate::checkpoint::file_object::{WriteFunction, attached};
 use crate::checkpoint::location::Location;
@@ -24,7 +24,38 @@ use crate::transform::Chain;
 
 /// One item, ready to be written once. Its tensors have not been read yet.
 #[pyclass(module = "tensorkeep._native")]
-struct ItemDraft(Sequence);
+#[derive(Default)]
+struct ItemDraft {
+    zip: Sequence,
+    /// A file that is to be stored as a tensor of bytes, in place of `zip`.
+    embedded: Option<Box<dyn Draft>>,
+}
+
+impl From<Sequence> for ItemDraft {
+    fn from(zip: Sequence) -> Self {
+        Self {
+            zip,
+            embedded: None,
+        }
+    }
+}
+
+impl ItemDraft {
+    fn content(&mut self) -> &mut dyn Draft {
+        match &mut self.embedded {
+            Some(file) => &mut **file,
+            None => &mut self.zip,
+        }
+    }
+
+    /// Its tensors must be held from now until the zip is written.
+    fn into_zip(self) -> Result<Sequence> {
+        match self.embedded {
+            Some(mut file) => dcp::draft_embedded(&mut *file),
+            None => Ok(self.zip),
+        }
+    }
+}
 
 #[pymethods]
 impl ItemDraft {
@@ -37,20 +68,37 @@ impl ItemDraft {
     ) -> PyResult<Self> {
         let cast = cast.map(dtype::from_python).transpose()?;
         let (contents, root) = collect_contents(value, reducer)?;
-        Ok(Self(
-            dcp::draft_item(contents, root, cast).map_err(unsavable)?,
-        ))
+        let zip = dcp::draft_item(contents, root, cast).map_err(unsavable)?;
+        Ok(zip.into())
     }
 
     /// The item whose bytes are a torch zip already.
     #[staticmethod]
     fn of_zip(zip: &[u8]) -> Self {
-        Self(Piece::Bytes(zip.into()).into())
+        Sequence::from(Piece::Bytes(zip.into())).into()
     }
 
-    /// Calls `write` with the item's bytes, a block at a time.
+    /// The item that is a tensor of a file's bytes, and their number. It uses the file's draft up.
+    #[staticmethod]
+    fn of_file(file: &mut draft::Draft) -> (Self, u64) {
+        let file = std::mem::replace(&mut file.0, Box::new(Sequence::default()));
+        let size = file.work();
+        let item = Self {
+            embedded: Some(file),
+            ..Self::default()
+        };
+        (item, size)
+    }
+
+    /// Whether it came from `of_file`.
+    #[getter]
+    fn is_file(&self) -> bool {
+        self.embedded.is_some()
+    }
+
+    /// Calls `write` with the bytes of its zip or its file, a block at a time.
     fn stream(&mut self, py: Python<'_>, write: Py<PyAny>) -> PyResult<()> {
-        stream(py, &mut self.0, write)
+        stream(py, self.content(), write)
     }
 }
 
@@ -71,7 +119,7 @@ impl Sink for InLargeBlocks {
     }
 }
 
-fn stream(py: Python<'_>, bytes: &mut Sequence, write: Py<PyAny>) -> PyResult<()> {
+fn stream(py: Python<'_>, bytes: &mut dyn Draft, write: Py<PyAny>) -> PyResult<()> {
     let _hold = Hold::tensors(py, bytes.tensors_mut())?;
     let sink = InLargeBlocks(WriteFunction(write));
     detached(py, || bytes.write(&sink, &Progress::default().0))
@@ -85,7 +133,7 @@ fn values_of(tensor: &Tensor) -> PyResult<Piece> {
 impl TensorView {
     /// Calls `write` with the bytes of the row-major values, a block at a time.
     fn stream(&self, py: Python<'_>, write: Py<PyAny>) -> PyResult<()> {
-        stream(py, &mut values_of(&self.0.tensor)?.into(), write)
+        stream(py, &mut Sequence::from(values_of(&self.0.tensor)?), write)
     }
 }
 
@@ -99,7 +147,9 @@ impl SnapshotArena {
         mut items: Vec<PyRefMut<'_, ItemDraft>>,
     ) -> PyResult<Vec<TensorView>> {
         let mut entries: Vec<_> = views.iter().map(|view| view.0.clone()).collect();
-        let of_items = items.iter_mut().flat_map(|item| item.0.tensors_mut());
+        let of_items = items
+            .iter_mut()
+            .flat_map(|item| item.content().tensors_mut());
         let of_views = entries.iter_mut().map(|entry| &mut entry.tensor);
         let tensors: Vec<_> = of_views.chain(of_items).collect();
         let mut all = Sequence::default();
@@ -192,15 +242,22 @@ impl DcpSave {
         progress: &Progress,
     ) -> PyResult<Vec<ItemPlace>> {
         let save = self.0.as_mut().ok_or_else(ended)?;
-        let take = |mut item: PyRefMut<'_, ItemDraft>| std::mem::take(&mut item.0);
+        let take = |mut item: PyRefMut<'_, ItemDraft>| std::mem::take(&mut *item);
         let mut items: Vec<_> = items.into_iter().map(take).collect();
         let transform = transform.map(|(descriptor, codec)| ItemTransform {
             descriptor,
             codec: codec.into(),
         });
-        let _hold = Hold::tensors(py, items.iter_mut().flat_map(Draft::tensors_mut))?;
+        let tensors = items.iter_mut().flat_map(|it| it.content().tensors_mut());
+        let _hold = Hold::tensors(py, tensors)?;
         let places = detached(py, || {
-            save.write(rank, items, transform.as_ref(), &progress.0)
+            let zips = items.into_iter().map(ItemDraft::into_zip);
+            save.write(
+                rank,
+                zips.collect::<Result<_>>()?,
+                transform.as_ref(),
+                &progress.0,
+            )
         })?;
         let row = |place: dcp::Place| (place.file, place.offset, place.length, place.transforms);
         Ok(places.into_iter().map(row).collect())
