@@ -7,9 +7,11 @@ mod draft;
 pub mod error;
 pub mod file_object;
 mod from_python;
+mod fsspec;
 pub mod location;
 mod on_cuda;
 mod opened;
+mod remote;
 mod run;
 mod to_python;
 mod view;
@@ -25,5 +27,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     casting::register(module)?;
     dcp::register(module)?;
     on_cuda::register(module)?;
+    remote::register(module)?;
     bulk::register(module)
 }

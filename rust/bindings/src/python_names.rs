@@ -127,6 +127,25 @@ members! {
         DECODE = "decode",
         ENCODE = "encode",
     }
+    file_system of "tensorkeep._remote.file_systems", "FileSystem" {
+        CREATE = "create",
+        DESCRIBE = "describe",
+        LIST = "list",
+        OPEN = "open",
+        REMOVE = "remove",
+        REMOVE_FOLDER = "remove_folder",
+        STAT = "stat",
+    }
+    fsspec_reading of "tensorkeep._remote.file_systems", "Reading" {
+        HAS_CHANGED = "has_changed",
+        READ_AT = "read_at",
+    }
+    fsspec_writing of "tensorkeep._remote.file_systems", "Writing" {
+        ABORT = "abort",
+        CLOSE = "close",
+        COMMIT = "commit",
+        WRITE = "write",
+    }
     lazy_tensor of "tensorkeep._values.lazy", "LazyTensor" {
         LOADER = "_loader",
         VIEW = "_view",

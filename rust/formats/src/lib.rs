@@ -32,4 +32,5 @@ pub use open::{check_not_shadowed, open_location, open_path, open_source, open_s
 pub use plan::{Keep, Placed, Plan, Planned};
 pub use schedule::Progress;
 pub use table::Format;
+pub use tensor::wanted::extents_of;
 pub use tensor::{Layout, Storage, Tensor, Verify};

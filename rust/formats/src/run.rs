@@ -76,6 +76,8 @@ pub fn commit_file(
 
 /// Starts a step that is a folder. Its ranks then publish a distributed checkpoint in it.
 pub fn begin_folder(step: &Location) -> Result<NewFolder> {
+    // What a save on another machine left may have been too recent to remove when the run began.
+    _ = sweep(&step.parent(), false);
     NewFolder::begin(step, Arc::new(DcpFiles))
 }
 

@@ -1,5 +1,6 @@
 use std::{fmt, io};
 
+use rustix::io::Errno;
 use tensorkeep_buffer::AllocError;
 use tensorkeep_kernels::CastError;
 use tensorkeep_kernels::interrupt::Interrupted;
@@ -37,7 +38,7 @@ pub enum ErrorKind {
     #[error("{0}")]
     Shadowed(String),
     /// The store has learnt how the file must be written, and wants it from the start.
-    #[error("the file must be written again")]
+    #[error("the file system keeps refusing the file's writes, even in order")]
     WriteAgain,
     #[error(
         "checksum mismatch in {record}: the file says CRC-32 {expected:08x}, the data gives {found:08x}"
@@ -74,7 +75,24 @@ struct Details {
     storage: Option<u64>,
 }
 
+/// The cause of an [`io::Error`] that has an `errno`, and words that say more than the system's.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct OsFault {
+    pub errno: i32,
+    message: String,
+}
+
 impl Error {
+    /// For a store that reports its faults as an operating system would.
+    pub fn os(errno: Errno, message: impl Into<String>) -> Self {
+        let fault = OsFault {
+            errno: errno.raw_os_error(),
+            message: message.into(),
+        };
+        ErrorKind::Io(io::Error::new(errno.kind(), fault)).into()
+    }
+
     pub fn kind(&self) -> &ErrorKind {
         &self.0.kind
     }
@@ -134,6 +152,10 @@ impl Error {
 
     pub fn is_a_folder(&self) -> bool {
         self.io_kind() == Some(io::ErrorKind::IsADirectory)
+    }
+
+    pub(crate) fn is_name_taken(&self) -> bool {
+        self.io_kind() == Some(io::ErrorKind::AlreadyExists)
     }
 
     pub fn is_denial(&self) -> bool {

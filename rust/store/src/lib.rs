@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod distant;
 mod error;
 mod lease;
 pub mod local;
@@ -18,7 +19,7 @@ mod span;
 mod store;
 mod unfinished;
 
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, OsFault, Result};
 pub use lease::{Lease, take_over};
 pub use local::LocalStore;
 pub use location::Location;
@@ -26,6 +27,7 @@ pub use memory::MemoryStore;
 pub use sink::{Order, Sink};
 pub use source::{ByteSource, copy_out};
 pub use span::{Span, SpanReader};
+pub use unfinished::{Purpose, Unfinished, random_tag};
 pub use store::{
     Condition, Create, Hold, Info, Kind, Listed, Lock, LockMode, Naming, Store, Upload,
 };

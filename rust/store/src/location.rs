@@ -9,6 +9,8 @@ use crate::{
     Sink, Span, Store,
 };
 
+const MAX_WRITE_ATTEMPTS: usize = 16;
+
 /// A file or a folder in a store. Its errors name it.
 #[derive(Clone)]
 pub struct Location {
@@ -115,6 +117,10 @@ impl Location {
         self.named(self.store.open(&self.path, hold))
     }
 
+    pub fn open_listed(&self, info: &Info, hold: Hold) -> Result<Span> {
+        self.named(self.store.open_listed(&self.path, info, hold))
+    }
+
     /// All of a small file, or `None` if there is no such file.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
         match self.open(Hold::Always).and_then(|file| file.read_all()) {
@@ -141,12 +147,13 @@ impl Location {
             }
             upload.commit(only_if.clone())
         };
-        loop {
+        for _ in 1..MAX_WRITE_ATTEMPTS {
             match attempt() {
                 Err(error) if matches!(error.kind(), ErrorKind::WriteAgain) => {}
                 outcome => return self.named(outcome),
             }
         }
+        self.named(attempt())
     }
 
     pub fn write_bytes(&self, options: &Create, only_if: Condition, bytes: &[u8]) -> Result<()> {

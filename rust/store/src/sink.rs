@@ -17,6 +17,9 @@ pub trait Sink: Sync {
         Ok(())
     }
 
+    /// Announces about how large a file will be at most, where its size is not known.
+    fn estimate(&self, _size: u64) {}
+
     /// The size and alignment of the writes that suit it best.
     fn block_size(&self) -> usize {
         1 << 20

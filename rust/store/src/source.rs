@@ -1,5 +1,8 @@
+use std::ops::Range;
+
 use tensorkeep_buffer::Buffer;
 
+use crate::distant::Extent;
 use crate::{Result, corrupt};
 
 /// Anything that can be read at an offset.
@@ -27,6 +30,16 @@ pub trait ByteSource: Send + Sync {
     /// Whether every read is held against checksums of the source's own.
     fn checks_itself(&self) -> bool {
         false
+    }
+
+    /// Whether its bytes come over a network, so that reads are worth announcing.
+    fn is_distant(&self) -> bool {
+        false
+    }
+
+    /// What a read of `range` would download.
+    fn extent(&self, _range: Range<u64>) -> Option<Extent> {
+        None
     }
 }
 

@@ -1,6 +1,8 @@
 use std::io::{self, Read};
+use std::ops::Range;
 use std::sync::Arc;
 
+use crate::distant::Extent;
 use crate::{ByteSource, Result, corrupt, over_limit};
 
 /// A range of a source, with the name that errors give it.
@@ -68,6 +70,12 @@ impl Span {
         self.source
             .read_at(self.start + offset, dst)
             .map_err(|error| error.in_file(&self.name))
+    }
+
+    /// What a read of `range`, as far as it lies in the span, would download.
+    pub fn extent(&self, range: Range<u64>) -> Option<Extent> {
+        let (start, end) = (range.start, range.end.min(self.size));
+        (start < end).then(|| self.source.extent(self.start + start..self.start + end))?
     }
 
     pub fn read_array<const N: usize>(&self, offset: u64) -> Result<[u8; N]> {

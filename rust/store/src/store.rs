@@ -24,6 +24,11 @@ pub trait Store: Send + Sync {
     /// Opens the file as it is now. If it is replaced later, reads give the old bytes or an error.
     fn open(&self, path: &Path, hold: Hold) -> Result<Span>;
 
+    /// Opens a file that a listing has described, which in a bucket takes no request.
+    fn open_listed(&self, path: &Path, _info: &Info, hold: Hold) -> Result<Span> {
+        self.open(path, hold)
+    }
+
     /// Starts a new file, which others see only once it is committed.
     fn create(&self, path: &Path, options: &Create) -> Result<Box<dyn Upload>>;
 

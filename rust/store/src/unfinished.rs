@@ -1,6 +1,7 @@
 //! The hidden names of work in progress. Each says which process it belongs to, so that a later
 //! save can tell what a killed one left from what a live one is writing, without any lock.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -16,6 +17,9 @@ const PREFIX: &str = ".tensorkeep-";
 const SILENCE_OF_THE_DEAD: Duration = Duration::from_secs(60 * 60);
 
 pub const TAG_LEN: usize = 12;
+
+/// The tags of this process's work that has ended and could not be cleared away.
+static GIVEN_UP: PerProcess<HashSet<String>> = PerProcess::new();
 
 /// Hexadecimal digits that no other save has.
 pub fn random_tag() -> Result<String> {
@@ -84,6 +88,11 @@ impl Unfinished {
         self.owner == Owner::this_process()
     }
 
+    /// Lets this process's later saves clear the work away, as if a dead process had left it.
+    pub fn give_up(&self) {
+        GIVEN_UP.lock().insert(self.tag.clone());
+    }
+
     /// Whether its process has ended. `written` are the other things that the process writes.
     pub fn is_abandoned(
         &self,
@@ -91,7 +100,7 @@ impl Unfinished {
         written: impl IntoIterator<Item = Location>,
     ) -> bool {
         if self.owner.machine == Owner::this_process().machine {
-            return !self.owner.is_running();
+            return GIVEN_UP.lock().contains(&self.tag) || !self.owner.is_running();
         }
         let is_old = |location: Location| match location.stat() {
             Ok(Some(info)) => info

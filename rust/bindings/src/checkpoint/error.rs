@@ -5,6 +5,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 use tensorkeep_formats::{Error, ErrorKind, Result};
+use tensorkeep_store::OsFault;
 
 use crate::interrupt::detach_interruptibly;
 
@@ -35,7 +36,7 @@ pub fn to_python(error: Error) -> PyErr {
         ErrorKind::Invalid(message) => PyValueError::new_err(message),
         ErrorKind::Alloc(cause) => PyMemoryError::new_err(cause.to_string()),
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(()),
-        ErrorKind::Io(cause) => match cause.raw_os_error() {
+        ErrorKind::Io(cause) => match errno_of(&cause) {
             Some(code) => {
                 let text = cause.to_string();
                 PyOSError::new_err((
@@ -47,6 +48,11 @@ pub fn to_python(error: Error) -> PyErr {
             None => cause.into(),
         },
     }
+}
+
+fn errno_of(error: &std::io::Error) -> Option<i32> {
+    let described = || Some(error.get_ref()?.downcast_ref::<OsFault>()?.errno);
+    error.raw_os_error().or_else(described)
 }
 
 /// For drafting a file, where an invalid request is a value that the format cannot hold.

@@ -5,14 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use tensorkeep_buffer::Descriptor;
 use tensorkeep_buffer::fork::PerProcess;
+use tensorkeep_remote::{Hub, Repo, Web};
 use tensorkeep_store::{
     self as store, Condition, Create, Hold, Kind, LockMode, MemoryStore, Naming,
 };
 
-use super::error::detached;
+use super::error::{detached, to_python};
+use super::fsspec::FsspecStore;
+use super::remote::{self, options_of};
 
 #[pyclass(frozen, module = "tensorkeep._native")]
 pub struct Location(pub store::Location);
@@ -53,6 +56,52 @@ impl Location {
             .entry(root.into())
             .or_insert_with(|| Arc::new(MemoryStore::new(root)));
         Self(store::Location::new(bucket.clone(), key))
+    }
+
+    /// A path in a file system of fsspec's.
+    #[staticmethod]
+    fn fsspec(file_system: Py<PyAny>, path: PathBuf) -> Self {
+        let store = Arc::new(FsspecStore::new(file_system));
+        Self(store::Location::new(store, path))
+    }
+
+    /// The root of a bucket. `credentials` gives an AWS key, its secret and its token.
+    #[staticmethod]
+    fn bucket(
+        scheme: &str,
+        bucket: &str,
+        options: &Bound<'_, PyDict>,
+        credentials: Option<Py<PyAny>>,
+        may_be_anonymous: bool,
+    ) -> PyResult<Self> {
+        let options = options_of(options)?;
+        remote::bucket(scheme, bucket, options, credentials, may_be_anonymous).map(Self)
+    }
+
+    /// A file on a web server.
+    #[staticmethod]
+    fn web(url: &str, options: &Bound<'_, PyDict>, headers: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let file = Web::locate(url, options_of(options)?, options_of(headers)?);
+        file.map(Self).map_err(to_python)
+    }
+
+    /// The root of a repository on the Hub.
+    #[staticmethod]
+    fn hub(
+        endpoint: &str,
+        kind: String,
+        repo: String,
+        revision: String,
+        options: &Bound<'_, PyDict>,
+        headers: &Bound<'_, PyDict>,
+    ) -> PyResult<Self> {
+        let repo = Repo {
+            kind,
+            name: repo,
+            revision,
+        };
+        let root = Hub::locate(endpoint, repo, options_of(options)?, options_of(headers)?);
+        root.map(Self).map_err(to_python)
     }
 
     /// Its path or URL. A local path keeps bytes that are not UTF-8, as Python spells them.

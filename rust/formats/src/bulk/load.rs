@@ -5,14 +5,18 @@ use std::sync::Arc;
 
 use tensorkeep_buffer::{Buffer, BufferMut};
 use tensorkeep_kernels::{DType, interrupt, pool};
+use tensorkeep_store::distant::ReadAhead;
 
 use crate::error::invalid;
 use crate::schedule::run;
 use crate::tensor::Pass;
+use crate::tensor::wanted::extents_of;
 use crate::{Result, Storage, Tensor, Verify};
 
 /// If two threads fault the same huge page in, both clear it. Long tasks make that rare.
 const TASK_SIZES: RangeInclusive<usize> = 2 << 20..=8 << 20;
+/// Short tasks keep the threads close together, within what has been downloaded.
+const DISTANT_TASK_SIZE: usize = 1 << 20;
 /// A read takes about as long as copying this many bytes, however short it is.
 const COST_OF_A_READ: usize = 16 << 10;
 
@@ -20,7 +24,7 @@ const COST_OF_A_READ: usize = 16 << 10;
 pub type Request<'a> = (&'a Tensor, DType);
 
 /// Fills each destination, which must have exactly the size of its request.
-pub fn read_into(requests: Vec<(Request, &mut [u8])>, verify: Verify) -> Result<()> {
+pub fn read_into(mut requests: Vec<(Request, &mut [u8])>, verify: Verify) -> Result<()> {
     for ((tensor, dtype), dst) in &requests {
         tensor.check_readable(*dtype)?;
         if dst.len() != tensor.size_as(*dtype) {
@@ -37,8 +41,11 @@ pub fn read_into(requests: Vec<(Request, &mut [u8])>, verify: Verify) -> Result<
     let total: usize = (requests.iter())
         .map(|(_, dst)| dst.len().max(COST_OF_A_READ))
         .sum();
-    let task_size =
-        (total / (8 * pool::num_threads())).clamp(*TASK_SIZES.start(), *TASK_SIZES.end());
+    let ahead = download_in_stored_order(&mut requests)?;
+    let task_size = match ahead {
+        Some(_) => DISTANT_TASK_SIZE,
+        None => (total / (8 * pool::num_threads())).clamp(*TASK_SIZES.start(), *TASK_SIZES.end()),
+    };
     let mut blocks = requests.into_iter().flat_map(|((tensor, dtype), dst)| {
         let step = tensor.block_size();
         dst.chunks_mut(step)
@@ -63,7 +70,22 @@ pub fn read_into(requests: Vec<(Request, &mut [u8])>, verify: Verify) -> Result<
         }
         Ok(())
     })?;
+    drop(ahead);
     pass.finish()
+}
+
+/// If any request is distant, sorts them as they are stored, so that neighbours share downloads.
+fn download_in_stored_order(requests: &mut Vec<(Request, &mut [u8])>) -> Result<Option<ReadAhead>> {
+    let tensors = requests.iter().map(|((tensor, _), _)| *tensor);
+    if !tensors.clone().any(|tensor| tensor.storage().is_distant()) {
+        return Ok(None);
+    }
+    let extents = extents_of(&tensors.collect::<Vec<_>>())?;
+    let mut sorted: Vec<_> = requests.drain(..).zip(extents).collect();
+    sorted.sort_by_key(|(_, extents)| extents.first().map(|(file, at)| (file.id(), at.start)));
+    let extents: Vec<_>;
+    (*requests, extents) = sorted.into_iter().unzip();
+    ReadAhead::new(extents.concat()).map(Some)
 }
 
 /// Reads each request into new memory.
@@ -90,7 +112,8 @@ pub fn map(requests: &[Request], verify: Verify) -> Result<Vec<Buffer>> {
         let Storage::Record(record) = tensor.storage() else {
             return Ok(None);
         };
-        if dtype != tensor.dtype() || !tensor.is_verbatim() || tensor.layout().numel() == 0 {
+        let is_mappable = tensor.is_verbatim() && !tensor.storage().is_distant();
+        if dtype != tensor.dtype() || !is_mappable || tensor.layout().numel() == 0 {
             return Ok(None);
         }
         let span = record.span()?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::Request;
 use crate::schedule::run;
 use crate::tensor::Pass;
+use crate::tensor::wanted::read_ahead;
 use crate::{Result, Verify};
 
 /// Fills a buffer that is as long as its part.
@@ -33,6 +34,7 @@ pub fn read_in_parts(
                 .step_by(part_size)
                 .map(move |start| (index, start..size.min(start + part_size)))
         });
+    let ahead = read_ahead(requests.iter().map(|(tensor, _)| *tensor))?;
     let pass = Pass::new(verify);
     run(parts, concurrent, |(index, range)| {
         let ((tensor, dtype), start) = (requests[index], range.start);
@@ -44,5 +46,6 @@ pub fn read_in_parts(
                 .try_for_each(|(at, block)| tensor.read(&pass, at / dtype.size(), dtype, block))
         })
     })?;
+    drop(ahead);
     pass.finish()
 }

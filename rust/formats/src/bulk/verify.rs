@@ -2,6 +2,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use crate::schedule::run_lanes;
+use crate::tensor::wanted::{read_ahead, read_ahead_of_storages};
 use crate::tensor::{Pass, Record};
 use crate::{Error, Progress, Result, Storage, Tensor, Verify};
 
@@ -27,6 +28,7 @@ pub fn verify(storages: &[&Storage], progress: &Progress) -> Result<Verdict> {
             .filter_map(|storage| storage.size())
             .fold(0, u64::saturating_add),
     );
+    let _ahead = read_ahead_of_storages(storages)?;
     let mut verdict = Verdict::default();
     for storage in storages {
         let mut check = |record: &Arc<Record>| {
@@ -72,11 +74,15 @@ fn verify_record(record: &Arc<Record>, progress: &Progress) -> Result<()> {
 /// Of a tensor that several ranks saved, it reads only the chunks that the view touches.
 pub fn verify_tensors(tensors: &[Tensor]) -> Result<()> {
     let tensors = (tensors.iter().map(in_stored_order)).collect::<Result<Vec<_>>>()?;
+    let ahead = read_ahead(&tensors)?;
+    // Threads must stay close together, within what has been downloaded.
+    let is_distant = tensors.iter().any(|tensor| tensor.storage().is_distant());
+    let stretch = if is_distant { 2 * BLOCK } else { STRETCH };
     let stretches: Vec<_> = (tensors.iter())
         .flat_map(|tensor| {
             let size = tensor.size_as(tensor.dtype());
-            let starts = (0..size).step_by(STRETCH);
-            starts.map(move |start| (tensor, start..size.min(start + STRETCH)))
+            let starts = (0..size).step_by(stretch);
+            starts.map(move |start| (tensor, start..size.min(start + stretch)))
         })
         .collect();
     let concurrent = (tensors.iter()).all(|tensor| tensor.storage().is_concurrent());
@@ -92,6 +98,7 @@ pub fn verify_tensors(tensors: &[Tensor]) -> Result<()> {
             })
         })
     })?;
+    drop(ahead);
     pass.finish()
 }
 

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::crc32;
 use tensorkeep_pickle::Id;
+use tensorkeep_store::distant::Extent;
 
 use super::metadata::Place;
 use super::prefetch::Prefetched;
@@ -129,6 +130,10 @@ impl Item {
             Ok(torch::read_zip(contents, &zip)?.root)
         };
         read().map_err(|error: crate::Error| error.in_file(self.onward.name()))
+    }
+
+    pub fn extent(&self) -> Option<Extent> {
+        self.stored.extent(0..self.stored.size())
     }
 
     /// Equal for items of equal content: an item ends in a zip directory, which has its CRCs.

@@ -141,7 +141,8 @@ fn read_value(
             .map(|range| range.len() as u64)
             .fold(dtype.size() as u64, u64::saturating_mul);
         let item = items.locate(name, place)?;
-        chunks.push(Chunk::new(region, move || item.read_tensor(size)));
+        let extent = item.extent();
+        chunks.push(Chunk::new(region, move || item.read_tensor(size)).stored_in(extent));
     }
     let joined = Joined::new(name, dtype, layout.clone(), chunks)?;
     Ok(contents.add(Tensor::new(

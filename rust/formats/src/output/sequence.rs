@@ -11,6 +11,7 @@ use super::{Draft, Order, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
 use crate::tensor::block_crcs::SMALLEST_BLOCK;
+use crate::tensor::wanted::read_ahead;
 use crate::{Progress, Result, Tensor, Verify};
 
 /// What is copied and then checksummed at a time, so that the second step finds it in the cache.
@@ -263,6 +264,7 @@ impl Draft for Sequence {
 
     fn write(&self, sink: &dyn Sink, progress: &Progress) -> Result<()> {
         sink.reserve(self.size)?;
+        let ahead = read_ahead(self.tensors())?;
         let block_size = self
             .tensors()
             .map(Tensor::block_size)
@@ -304,6 +306,7 @@ impl Draft for Sequence {
                 })
             },
         )?;
+        drop(ahead);
         pass.finish()
     }
 }

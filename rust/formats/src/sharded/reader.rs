@@ -37,6 +37,7 @@ pub(crate) fn read(
         unsupported!("it is the index of a sharded set, which opens only by its path")
     })?;
 
+    folder.open_together(index.weight_map.values().map(|file| &**file))?;
     let mut shards = IndexMap::<&str, HashMap<String, Id>>::new();
     let mut entries = Vec::with_capacity(index.weight_map.len());
     for (name, file) in &index.weight_map {

@@ -9,7 +9,7 @@ use super::INDEX_SUFFIX;
 use super::index::Index;
 use crate::error::invalid;
 use crate::output::Draft;
-use crate::{Progress, Result};
+use crate::{ErrorKind, Progress, Result};
 
 pub struct Shard<'a> {
     pub names: Vec<String>,
@@ -25,6 +25,12 @@ pub fn save(
     progress: &Progress,
 ) -> Result<()> {
     let (folder, set) = (target.parent(), Arc::new(ShardNames::of(target)?));
+    let replaces_a_file = target.kind()? == Some(Kind::File);
+    // In a bucket, a folder can hide behind a file of the same name.
+    if replaces_a_file && !target.store().is_local() && !target.list()?.is_empty() {
+        let cause = format!("readers would prefer the folder {target}/; remove that first");
+        return Err(ErrorKind::Shadowed(cause).into());
+    }
     let mut publication = Publication::begin(&folder, set.clone(), durable)?;
     let tag = (!publication.is_first()).then(|| publication.tag().to_owned());
     let name = |number| set.shard_name(tag.as_deref(), number, shards.len());
@@ -33,7 +39,6 @@ pub fn save(
     shards
         .iter()
         .for_each(|shard| progress.expect(shard.draft.work()));
-    let replaces_a_file = target.kind()? == Some(Kind::File);
     let model = if replaces_a_file {
         target.clone()
     } else {

@@ -1,12 +1,14 @@
 //! Random access to a pipeline's stream: a read checks and decodes only the chunks that it touches.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkeep_buffer::BufferMut;
 use tensorkeep_buffer::fork::PerProcess;
 use tensorkeep_kernels::interrupt;
+use tensorkeep_store::distant::Extent;
 use tensorkeep_transform::{Decoder, FRAME_HEADER_SIZE, Frame, Pipeline, Position, with_scratch};
 
 use super::decoded::OneDecoder;
@@ -214,6 +216,18 @@ impl ByteSource for Chunked {
 
     fn is_concurrent(&self) -> bool {
         self.decoder.is_concurrent() && self.stored.source().is_concurrent()
+    }
+
+    fn is_distant(&self) -> bool {
+        self.stored.source().is_distant()
+    }
+
+    fn extent(&self, range: Range<u64>) -> Option<Extent> {
+        let first = (self.frames).partition_point(|(_, frame)| frame.next().offset <= range.start);
+        let end = (self.frames).partition_point(|(_, frame)| frame.position.offset < range.end);
+        let touched = self.frames.get(first..end)?;
+        let ((start, _), (last, frame)) = (touched.first()?, touched.last()?);
+        self.stored.extent(*start..last + frame.size() as u64)
     }
 
     fn checks_itself(&self) -> bool {

@@ -1,8 +1,9 @@
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use tensorkeep_store::{Hold, Kind, Listed, Location};
+use tensorkeep_kernels::pool;
+use tensorkeep_store::{Hold, Info, Kind, Listed, Location};
 
 use super::Span;
 use crate::error::corrupt;
@@ -71,23 +72,56 @@ impl Folder {
         if let Some(span) = self.opened.get(name) {
             return Ok(span.clone());
         }
+        let span = self.open_anew(name)?;
+        self.opened.insert(name.into(), span.clone());
+        Ok(span)
+    }
+
+    /// Where opening takes a request, opens several files at a time and fetches their structure.
+    pub fn open_together<'a>(&mut self, names: impl Iterator<Item = &'a str>) -> Result<()> {
+        if self.location.store().is_local() {
+            return Ok(());
+        }
+        let (names, opened) = (BTreeSet::from_iter(names), Mutex::new(Vec::new()));
+        pool::try_for_each(names.into_iter(), |name| -> Result<()> {
+            let file = self.open_anew(name)?;
+            if file.source().is_distant() && file.read_prefix(2)? == b"PK" {
+                file.read_array::<1>(file.size() - 1)?;
+            }
+            let mut opened = opened.lock().unwrap_or_else(PoisonError::into_inner);
+            opened.push((name.to_owned(), file));
+            Ok(())
+        })?;
+        let opened = opened.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.opened.extend(opened);
+        Ok(())
+    }
+
+    fn listed_info(&self, name: &str) -> Option<&Info> {
+        let listing = self.listing.get()?;
+        let found = listing.binary_search_by(|entry| entry.name.as_str().cmp(name));
+        listing[found.ok()?].info.as_ref()
+    }
+
+    fn open_anew(&self, name: &str) -> Result<Span> {
         let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         if !Path::new(name).components().all(inside) || name.contains('\0') {
             return Err(corrupt!(
                 "the path {name:?} leads outside the checkpoint's folder"
             ));
         }
-        let span = match self.location.join(name).open(Hold::WithinBudget) {
+        let file = self.location.join(name);
+        let opened = match self.listed_info(name) {
+            Some(info) => file.open_listed(info, Hold::WithinBudget),
+            None => file.open(Hold::WithinBudget),
+        };
+        match opened {
             Err(error) if error.is_absence() => {
                 let cause = format!("the checkpoint is incomplete: its file {name:?} is missing");
-                return Err(ErrorKind::Incomplete(cause).into());
+                Err(ErrorKind::Incomplete(cause).into())
             }
-            Err(error) if error.is_a_folder() => {
-                return Err(corrupt!("its file {name:?} is a folder"));
-            }
-            span => span?,
-        };
-        self.opened.insert(name.into(), span.clone());
-        Ok(span)
+            Err(error) if error.is_a_folder() => Err(corrupt!("its file {name:?} is a folder")),
+            span => span,
+        }
     }
 }

@@ -206,6 +206,18 @@ impl Layout {
             offset: self.offset + skipped,
         }
     }
+
+    /// Cuts the view in two along its widest stride, unless it is one element.
+    pub(super) fn halves(&self) -> Option<[Self; 2]> {
+        let varying = (0..self.shape.len()).filter(|&dimension| self.shape[dimension] > 1);
+        let widest = varying.max_by_key(|&dimension| self.strides[dimension])?;
+        let mut region: Vec<_> = self.shape.iter().map(|&len| 0..len).collect();
+        let len = self.shape[widest];
+        Some([0..len / 2, len / 2..len].map(|half| {
+            region[widest] = half;
+            self.select(&region)
+        }))
+    }
 }
 
 fn check_shape(shape: &[usize]) -> Result<()> {

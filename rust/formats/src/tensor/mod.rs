@@ -9,6 +9,7 @@ mod pass;
 mod record;
 mod storage;
 mod view;
+pub(crate) mod wanted;
 
 pub(crate) use joined::{Chunk, Joined};
 pub use layout::{Dimensions, Layout};

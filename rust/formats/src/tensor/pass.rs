@@ -8,6 +8,7 @@ use tensorkeep_kernels::crc32;
 
 use super::Record;
 use super::block_crcs::BlockCrcs;
+use super::wanted::read_ahead_of_records;
 use crate::{Error, ErrorKind, Result, schedule};
 
 const BLOCK: u64 = 512 << 10;
@@ -192,16 +193,18 @@ impl Pass {
                     .filter(|piece| piece.crc.is_none())
                     .map(move |piece| (record, piece))
             });
-        schedule::run(
-            unread.collect::<Vec<_>>().into_iter(),
-            concurrent,
-            |(record, piece)| {
-                let mut block = vec![0; piece.len as usize];
-                record.read_at(piece.offset, &mut block)?;
-                piece.crc = Some(crc32(&block));
-                Ok(())
-            },
+        let unread: Vec<_> = unread.collect();
+        let _ahead = read_ahead_of_records(
+            unread
+                .iter()
+                .map(|(record, piece)| (&***record, piece.offset..piece.offset + piece.len)),
         )?;
+        schedule::run(unread.into_iter(), concurrent, |(record, piece)| {
+            let mut block = vec![0; piece.len as usize];
+            record.read_at(piece.offset, &mut block)?;
+            piece.crc = Some(crc32(&block));
+            Ok(())
+        })?;
         touched.iter().try_for_each(Touched::check)
     }
 }
@@ -214,8 +217,13 @@ fn check_partial_blocks(touched: &[Touched]) -> Result<()> {
             .iter()
             .map(|block| (&touched.record, block))
     });
+    let blocks: Vec<_> = blocks.collect();
+    let ranges = blocks.iter();
+    let _ahead = read_ahead_of_records(
+        ranges.map(|&(record, (&start, &(len, _)))| (&**record, start..start + len)),
+    )?;
     schedule::run(
-        blocks.collect::<Vec<_>>().into_iter(),
+        blocks.into_iter(),
         concurrent,
         |(record, (&start, &(len, crc)))| {
             let (mut hasher, mut part) = (Hasher::new(), vec![0; len.min(BLOCK) as usize]);

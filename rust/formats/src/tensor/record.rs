@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use compact_str::CompactString;
 use tensorkeep_buffer::fork::OnceBox;
 use tensorkeep_kernels::crc32;
+use tensorkeep_store::distant::Extent;
 
 use super::block_crcs::BlockCrcs;
 use super::storage::next_id;
@@ -14,7 +15,8 @@ type Locate = Box<dyn Fn() -> Result<Span> + Send + Sync>;
 
 enum Place {
     Known(Span),
-    Deferred(OnceBox<Span>, Locate),
+    /// The extent is about where it lies, with its headers, if that is in a distant file.
+    Deferred(OnceBox<Span>, Locate, Option<Box<Extent>>),
 }
 
 /// A run of bytes in a file, with its checksum if the file has one.
@@ -50,7 +52,7 @@ impl Record {
         name: CompactString,
         size: u64,
         crc: Option<u32>,
-        container: &Span,
+        (container, extent): (&Span, Option<Extent>),
         locate: impl Fn() -> Result<Span> + Send + Sync + 'static,
     ) -> Self {
         let concurrent = container.source().is_concurrent();
@@ -62,7 +64,7 @@ impl Record {
             crc,
             block_crcs: None,
             concurrent,
-            place: Place::Deferred(OnceBox::new(), Box::new(locate)),
+            place: Place::Deferred(OnceBox::new(), Box::new(locate), extent.map(Box::new)),
         }
     }
 
@@ -107,10 +109,30 @@ impl Record {
         self.concurrent
     }
 
+    pub(super) fn is_distant(&self) -> bool {
+        match &self.place {
+            Place::Known(span) => span.source().is_distant(),
+            Place::Deferred(.., extent) => extent.is_some(),
+        }
+    }
+
+    /// Whether [`span`](Self::span) takes no read.
+    pub(super) fn is_open(&self) -> bool {
+        !matches!(&self.place, Place::Deferred(span, ..) if span.get().is_none())
+    }
+
+    /// What opening it and reading all of it downloads.
+    pub(crate) fn whole_extent(&self) -> Option<Extent> {
+        match &self.place {
+            Place::Known(span) => span.extent(0..span.size()),
+            Place::Deferred(.., extent) => extent.as_deref().cloned(),
+        }
+    }
+
     pub fn span(&self) -> Result<&Span> {
         match &self.place {
             Place::Known(span) => Ok(span),
-            Place::Deferred(span, locate) => span
+            Place::Deferred(span, locate, _) => span
                 .get_or_try_init(|| locate().map(Box::new))
                 .map_err(|error| error.in_storage(self.storage_id())),
         }

@@ -55,6 +55,15 @@ impl Storage {
         }
     }
 
+    /// Whether its bytes come over a network.
+    pub fn is_distant(&self) -> bool {
+        match self {
+            Storage::Record(record) => record.is_distant(),
+            Storage::Joined(joined) => joined.is_distant(),
+            Storage::Memory(_) | Storage::Absent => false,
+        }
+    }
+
     /// Visits the records that hold the bytes.
     pub fn for_each_record(&self, visit: &mut dyn FnMut(&Arc<Record>) -> Result<()>) -> Result<()> {
         match self {

@@ -108,7 +108,8 @@ impl Archive for Records {
             ));
         }
         let (pipeline, cache) = (self.pipeline.clone(), self.cache.clone());
-        let (context, container) = (context(&self.manifest, name), &self.source);
+        let context = context(&self.manifest, name);
+        let container = (&self.source, stored.whole_extent());
         let record = Record::deferred(name.into(), size, None, container, move || {
             let span = stored.span()?;
             Chunked::new(span.clone(), &pipeline, &context, &cache)

@@ -17,6 +17,7 @@ use crate::error::invalid;
 use crate::output::{Draft, Order, Piece, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
+use crate::tensor::wanted::read_ahead;
 use crate::torch::{Lowered, lower};
 use crate::{Contents, Progress, Result, Tensor, Verify};
 
@@ -203,6 +204,13 @@ impl Draft for TkDraft {
         let most_input = tasks.iter().map(|task| task.range.len()).max().unwrap_or(0);
         let most_output = encoders[0].max_run_len(most_input);
 
+        // Data that does not compress grows by its headers.
+        sink.estimate(self.work() + self.work() / 64 + 1024 * self.records.len() as u64);
+        let ahead = read_ahead(
+            self.records
+                .iter()
+                .filter_map(|(_, piece)| piece.as_tensor()),
+        )?;
         let drain = &Drain::new(sink);
         let mut zip = Container::new(Blocks::new(drain)?);
         zip.add_entry(MANIFEST, &manifest)?;
@@ -236,6 +244,7 @@ impl Draft for TkDraft {
                 })
             },
         )?;
+        drop(ahead);
         pass.finish()?;
 
         line.ticket(tasks.len()).take_turn(|(zip, index)| {

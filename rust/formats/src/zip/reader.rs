@@ -18,6 +18,9 @@ const MOST_INFLATION: u64 = 1040;
 const ALWAYS_PARSED: u64 = 16 << 20;
 const MOST_PARSED_INFLATION: u64 = 100;
 
+/// The most that writers put into a local header to align its payload.
+const USUAL_EXTRA: u64 = 128;
+
 /// A zip's central directory. Names are looked up in lower case, with forward slashes.
 pub struct ZipReader {
     source: Span,
@@ -204,7 +207,11 @@ impl ZipReader {
         };
         let (crc, block_crcs) = (self.has_crcs.then_some(entry.crc), entry.block_crcs.clone());
         let (entry, source, spills) = (entry.clone(), self.source.clone(), self.spills.clone());
-        Ok(Record::deferred(name, size, crc, &self.source, move || {
+        let most =
+            LOCAL_HEADER_SIZE + entry.raw_name.len() as u64 + USUAL_EXTRA + entry.stored_size;
+        let extent = source.extent(entry.header_offset..entry.header_offset.saturating_add(most));
+        let container = (&self.source, extent);
+        Ok(Record::deferred(name, size, crc, container, move || {
             let payload = entry.payload(&source)?;
             Ok(if deflated {
                 Decoded::with_size(payload, Codec::Deflate, size, &spills)

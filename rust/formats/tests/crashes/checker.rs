@@ -1,12 +1,14 @@
 //! Runs a save under every fault and every power cut, and judges what the real readers then find.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use rustix::io::Errno;
-use tensorkeep_formats::{Result, Verify, bulk, open_path};
+use tensorkeep_formats::{Access, Error, ErrorKind, Result, Verify, bulk, open_location, run};
+use tensorkeep_store::{Kind, Location};
 
-use crate::disk::{Fault, Image, Setup, SimulatedDisk};
+use crate::disk::{Fault, FileSystem, Setup, SimulatedDisk};
+use crate::saves::{TENSOR_SIZE, TENSORS};
+use crate::tree::{Image, UNFINISHED};
 
 const FAULTS: [Fault; 7] = [
     Fault::Once(Errno::NOSPC),
@@ -18,9 +20,8 @@ const FAULTS: [Fault; 7] = [
     Fault::ShortWrite(0),
 ];
 
-/// Every byte of every tensor of a saved state is its version.
-pub const TENSORS: usize = 4;
-pub const TENSOR_SIZE: usize = 150;
+/// The folder whose entries are judged as a Checkpointer's steps.
+pub const RUN: &str = "run";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Found {
@@ -31,33 +32,51 @@ pub enum Found {
 
 pub struct Scenario<'a> {
     pub before: Image,
-    pub save: &'a dyn Fn(&SimulatedDisk) -> Result<()>,
+    /// It is given the disk's top folder.
+    pub save: &'a dyn Fn(&Location) -> Result<()>,
     /// The checkpoints to open, and what they may hold together at any moment. The last of these is
     /// what they must hold once the save has returned.
     pub names: &'a [&'a str],
     pub allowed: &'a [&'a [Found]],
 }
 
-fn read(path: &Path) -> Found {
-    if !path.exists() && !tensorkeep_formats::sharded::index_path(path).exists() {
+fn load(location: &Location) -> Result<Found> {
+    let checkpoint = open_location(location, &Access::default())?;
+    let rows = checkpoint.leaves().into_iter();
+    let tensors = rows.map(|row| &checkpoint.contents.entries[row].tensor);
+    let requests: Vec<_> = tensors.map(|tensor| (tensor, tensor.dtype())).collect();
+    let buffers = bulk::load(&requests, Verify::Always)?;
+    let bytes = Vec::from_iter(buffers.iter().flat_map(|b| b.as_slice().to_vec()));
+    Ok(match bytes.first() {
+        Some(&version) if bytes == [version; TENSORS * TENSOR_SIZE] => Found::Version(version),
+        _ => Found::Damage("wrong values".into()),
+    })
+}
+
+fn is_listed_as_step(step: &Location) -> bool {
+    let entries = run::entries(&step.parent()).unwrap();
+    let entry = entries.iter().find(|it| Some(&*it.name) == step.name());
+    entry.is_some_and(|it| it.kind != Kind::Folder || run::may_be_step(step).unwrap())
+}
+
+fn says_nothing_is_saved(error: &Error) -> bool {
+    let is_unfinished = matches!(error.kind(), ErrorKind::Conflict(_));
+    error.is_not_found() || is_unfinished || error.to_string().ends_with("the folder is empty")
+}
+
+/// A step that is listed must load.
+pub fn read(location: &Location) -> Found {
+    let is_step = location.parent().name() == Some(RUN);
+    if is_step && !is_listed_as_step(location) {
         return Found::Nothing;
     }
-    let loaded = open_path(path).and_then(|checkpoint| {
-        let rows = checkpoint.leaves().into_iter();
-        let tensors = rows.map(|row| &checkpoint.contents.entries[row].tensor);
-        let requests: Vec<_> = tensors.map(|tensor| (tensor, tensor.dtype())).collect();
-        let buffers = bulk::load(&requests, Verify::Always)?;
-        Ok(Vec::from_iter(
-            buffers.iter().flat_map(|b| b.as_slice().to_vec()),
-        ))
-    });
-    match loaded {
-        Ok(bytes) if !bytes.is_empty() && bytes == [bytes[0]; TENSORS * TENSOR_SIZE] => {
-            Found::Version(bytes[0])
+    load(location).unwrap_or_else(|error| {
+        if !is_step && says_nothing_is_saved(&error) {
+            Found::Nothing
+        } else {
+            Found::Damage(error.to_string())
         }
-        Ok(_) => Found::Damage("wrong values".into()),
-        Err(error) => Found::Damage(error.to_string()),
-    }
+    })
 }
 
 pub struct Checker<'a> {
@@ -65,7 +84,7 @@ pub struct Checker<'a> {
     known: HashMap<Image, Vec<Found>>,
 }
 
-type Verdict = std::result::Result<(), String>;
+type Verdict<T = ()> = std::result::Result<T, String>;
 
 impl<'a> Checker<'a> {
     pub fn new(scenario: &'a Scenario<'a>) -> Self {
@@ -75,26 +94,27 @@ impl<'a> Checker<'a> {
 
     fn judge(&mut self, images: impl IntoIterator<Item = Image>, allowed: &[&[Found]]) -> Verdict {
         for image in images {
-            let found = self.known.entry(image).or_insert_with_key(|image| {
-                let folder = tempfile::tempdir().unwrap();
-                for (name, bytes) in image {
-                    std::fs::write(folder.path().join(name), bytes).unwrap();
-                }
+            if !self.known.contains_key(&image) {
+                let root = SimulatedDisk::new(&image, Setup::default()).root();
                 let names = self.scenario.names.iter();
-                names.map(|name| read(&folder.path().join(name))).collect()
-            });
+                let found = names.map(|name| read(&root.join(name))).collect();
+                self.known.insert(image.clone(), found);
+            }
+            let found = &self.known[&image];
             if !allowed.contains(&&found[..]) {
-                return Err(format!("found {found:?}, expected one of {allowed:?}"));
+                let paths = image.keys();
+                return Err(format!("found {found:?}, not {allowed:?}, in {paths:?}"));
             }
         }
         Ok(())
     }
 
-    /// One save, with a power cut before each of its calls and after its return.
-    pub fn run(&mut self, setup: Setup) -> std::result::Result<SimulatedDisk, String> {
+    /// One save, with a power cut at each of its calls and after its return. Gives its disk, and
+    /// what is there after the next save.
+    pub fn run(&mut self, setup: Setup) -> Verdict<(SimulatedDisk, Image)> {
         let Scenario { save, allowed, .. } = *self.scenario;
         let disk = SimulatedDisk::new(&self.scenario.before, setup);
-        let (outcome, saved) = (save(&disk), &allowed[allowed.len() - 1..]);
+        let (outcome, saved) = (save(&disk.root()), &allowed[allowed.len() - 1..]);
         let context = |why: String| format!("{setup:?}, after {:?}: {why}", disk.calls());
         if let (Err(error), None | Some((_, Fault::ShortWrite(1)))) = (&outcome, setup.fault) {
             return Err(context(format!("the save failed for no cause: {error}")));
@@ -106,28 +126,38 @@ impl<'a> Checker<'a> {
             .map_err(context)?;
 
         // Nothing that a failure leaves behind may stand in the way of the next save.
-        let retry = SimulatedDisk::new(&disk.image(), Setup::default());
-        save(&retry).map_err(|error| context(format!("the next save failed: {error}")))?;
+        let sound = Setup {
+            file_system: setup.file_system,
+            keeps_power: true,
+            ..Setup::default()
+        };
+        let retry = SimulatedDisk::new(&disk.image(), sound);
+        save(&retry.root()).map_err(|error| context(format!("the next save failed: {error}")))?;
         self.judge(retry.after_power_cut(), saved)
             .map_err(context)?;
-        Ok(disk)
+        Ok((disk, retry.image()))
     }
 
-    /// Strikes each call in turn with each fault.
+    /// Strikes each call in turn with each fault. The save after it must leave nothing over.
     pub fn assert_survives_everything(&mut self) {
-        for unnamed_files in [false, true] {
+        use FileSystem::{MountedBucket, Plain, UnnamedFiles};
+        for file_system in [Plain, UnnamedFiles, MountedBucket] {
             let sound = Setup {
-                unnamed_files,
+                file_system,
                 ..Setup::default()
             };
-            let disk = self.run(sound).unwrap();
-            assert!(disk.image().keys().all(|name| !name.starts_with('.')));
+            let (disk, _) = self.run(sound).unwrap();
+            let tidy = disk.image();
+            assert!(!format!("{:?}", tidy.keys()).contains(UNFINISHED));
             for (index, call) in disk.calls().into_iter().enumerate() {
                 let applies =
                     |fault: &Fault| call == "write" || !matches!(fault, Fault::ShortWrite(_));
                 for fault in FAULTS.into_iter().filter(applies) {
                     let fault = Some((index, fault));
-                    self.run(Setup { fault, ..sound }).unwrap();
+                    let setup = Setup { fault, ..sound };
+                    let (_, later) = self.run(setup).unwrap();
+                    let paths = later.keys();
+                    assert_eq!(later.len(), tidy.len(), "{setup:?} at {call}: {paths:?}");
                 }
             }
         }
@@ -135,14 +165,15 @@ impl<'a> Checker<'a> {
 
     /// The checker must object when any one of the save's syncs is left out.
     pub fn assert_needs_every_sync(&mut self) {
-        let syncs = self.run(Setup::default()).unwrap().syncs();
+        let syncs = self.run(Setup::default()).unwrap().0.syncs();
         assert!(syncs >= 2);
         for sync in 0..syncs {
             let setup = Setup {
                 dropped_sync: Some(sync),
                 ..Setup::default()
             };
-            assert!(self.run(setup).is_err(), "sync {sync} was not missed");
+            let names = self.scenario.names;
+            assert!(self.run(setup).is_err(), "{names:?} can spare sync {sync}");
         }
     }
 }

@@ -1,29 +1,50 @@
-//! One folder on a disk that fails when told to, and keeps only what was synced for certain.
+//! A disk that fails when told to, and keeps only what was synced for certain.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use rustix::io::Errno;
-use tensorkeep_formats::output::{Disk, DiskFile};
+use tensorkeep_store::local::{Disk, DiskFile, NewFile};
+use tensorkeep_store::{
+    Hold, Info, Kind, Listed, LocalStore, Location, Lock, LockMode, Result, Span,
+};
+
+use crate::tree::{Id, Image, Node, Tree};
 
 /// Small enough that a file takes several writes.
-const LONGEST_WRITE: usize = 400;
-
-/// The contents of each file, by name.
-pub type Image = BTreeMap<String, Vec<u8>>;
+const LONGEST_WRITE: usize = 700;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     /// The call fails, and does nothing.
     Once(Errno),
-    /// So does every later one.
+    /// So does every later one, as if the process had been killed.
     FromThenOn(Errno),
     /// The call does its work and reports EIO all the same, as POSIX allows.
     DoneButFailed,
     /// A write takes only this many bytes.
     ShortWrite(usize),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum FileSystem {
+    #[default]
+    Plain,
+    /// A file has no name until it is linked, as with `O_TMPFILE`.
+    UnnamedFiles,
+    /// It has no locks, cannot rename a folder, and refuses writes out of order without notice.
+    MountedBucket,
+    /// The same, and it cannot rename a file either.
+    WithoutRename,
+}
+
+impl FileSystem {
+    fn is_bucket(self) -> bool {
+        matches!(self, Self::MountedBucket | Self::WithoutRename)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,32 +53,16 @@ pub struct Setup {
     pub fault: Option<(usize, Fault)>,
     /// The number of a sync that does nothing, as if the code did not make it.
     pub dropped_sync: Option<usize>,
-    /// Whether a file has no name until it is linked, as with `O_TMPFILE`.
-    pub unnamed_files: bool,
+    pub file_system: FileSystem,
+    /// Whether to spare the work of recording what a power cut at each call could leave.
+    pub keeps_power: bool,
 }
 
-#[derive(Default)]
-struct File {
-    bytes: Vec<u8>,
-    is_dirty: bool,
-    /// Linux marks pages clean when it fails to write them, so a second sync proves nothing.
-    sync_failed: bool,
-}
-
-/// What a power cut makes of bytes that were not synced.
-type Fate = fn(&[u8]) -> Vec<u8>;
-
-/// Names that are given to a file or removed, all at once or not at all.
-type Change = Vec<(String, Option<usize>)>;
-
-#[derive(Default)]
 struct State {
     setup: Setup,
     calls: Vec<&'static str>,
-    files: Vec<File>,
-    synced_names: BTreeMap<String, usize>,
-    unsynced: Vec<Change>,
-    /// What a power cut just before any call so far could have left.
+    tree: Tree,
+    /// What a power cut just after any call so far could have left.
     after_cuts: BTreeSet<Image>,
 }
 
@@ -65,56 +70,6 @@ struct State {
 pub struct SimulatedDisk(Arc<Mutex<State>>);
 
 impl State {
-    /// The names, given which of the unsynced changes count.
-    fn names(&self, counts: impl Fn(usize) -> bool) -> BTreeMap<String, usize> {
-        let mut names = self.synced_names.clone();
-        let kept = self.unsynced.iter().enumerate().filter(|(n, _)| counts(*n));
-        for (name, file) in kept.flat_map(|(_, change)| change) {
-            match file {
-                Some(file) => names.insert(name.clone(), *file),
-                None => names.remove(name),
-            };
-        }
-        names
-    }
-
-    fn find(&self, path: &Path) -> io::Result<usize> {
-        let found = self.names(|_| true).get(&name_of(path)).copied();
-        found.ok_or(Errno::NOENT.into())
-    }
-
-    /// Any of the unsynced changes to names may last, in any combination, and unsynced contents may
-    /// be kept, lost, cut short or garbled.
-    fn after_power_cut(&self) -> BTreeSet<Image> {
-        let fates: [Fate; 4] = [
-            |bytes| bytes.to_vec(),
-            |_| Vec::new(),
-            |bytes| bytes[..bytes.len() / 2].to_vec(),
-            |bytes| {
-                let (head, tail) = bytes.split_at(bytes.len() * 3 / 4);
-                head.iter()
-                    .copied()
-                    .chain(tail.iter().map(|b| !b))
-                    .collect()
-            },
-        ];
-        let mut images = BTreeSet::new();
-        for kept in 0..1_usize << self.unsynced.len() {
-            for fate in fates {
-                let contents = |file: &File| match file.is_dirty || file.sync_failed {
-                    true => fate(&file.bytes),
-                    false => file.bytes.clone(),
-                };
-                let names = self.names(|change| kept >> change & 1 == 1).into_iter();
-                // No reader looks at a staged file, and each has a random name.
-                let visible = names.filter(|(name, _)| !name.starts_with('.'));
-                let image = visible.map(|(name, file)| (name, contents(&self.files[file])));
-                images.insert(image.collect());
-            }
-        }
-        images
-    }
-
     fn syncs(&self) -> usize {
         let is_sync = |call: &&&str| call.starts_with("sync");
         self.calls.iter().filter(is_sync).count()
@@ -130,22 +85,19 @@ impl State {
     }
 }
 
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap().to_str().unwrap().into()
-}
-
 impl SimulatedDisk {
     pub fn new(image: &Image, setup: Setup) -> Self {
-        let file = |bytes: &Vec<u8>| File {
-            bytes: bytes.clone(),
-            ..File::default()
-        };
         Self(Arc::new(Mutex::new(State {
             setup,
-            files: image.values().map(file).collect(),
-            synced_names: image.keys().cloned().zip(0..).collect(),
-            ..State::default()
+            calls: Vec::new(),
+            tree: Tree::of(image),
+            after_cuts: BTreeSet::new(),
         })))
+    }
+
+    /// The top folder, as a newly started process finds it.
+    pub fn root(&self) -> Location {
+        Location::new(Arc::new(LocalStore::new(Arc::new(self.clone()))), "/")
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -160,16 +112,13 @@ impl SimulatedDisk {
         self.state().syncs()
     }
 
-    /// What programs see while the power stays on.
+    /// What programs see once this process has ended, while the power stays on.
     pub fn image(&self) -> Image {
-        let state = self.state();
-        let names = state.names(|_| true).into_iter();
-        let contents = |(name, file): (String, usize)| (name, state.files[file].bytes.clone());
-        names.map(contents).collect()
+        self.state().tree.image()
     }
 
     pub fn after_power_cut(&self) -> BTreeSet<Image> {
-        self.state().after_power_cut()
+        self.state().tree.after_power_cut()
     }
 
     pub fn after_earlier_power_cuts(&self) -> BTreeSet<Image> {
@@ -182,17 +131,37 @@ impl SimulatedDisk {
         work: impl FnOnce(&mut State) -> io::Result<T>,
     ) -> io::Result<T> {
         let mut state = self.state();
-        // Calls before the fault are those of the run without one.
-        if (state.setup.fault).is_none_or(|(at, _)| state.calls.len() > at) {
-            let images = state.after_power_cut();
-            state.after_cuts.extend(images);
-        }
         state.calls.push(name);
         match state.fault() {
             Some(Fault::Once(errno) | Fault::FromThenOn(errno)) => Err(errno.into()),
             Some(Fault::DoneButFailed) => work(&mut state).and(Err(Errno::IO.into())),
             Some(Fault::ShortWrite(_)) | None => work(&mut state),
         }
+    }
+
+    /// A call that adds to what a power cut could leave.
+    fn change<T>(
+        &self,
+        name: &'static str,
+        work: impl FnOnce(&mut State) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.call(name, |state| {
+            let outcome = work(state)?;
+            // Calls before the fault are those of the run without one.
+            let is_new = (state.setup.fault).is_none_or(|(at, _)| state.calls.len() > at);
+            if is_new && !state.setup.keeps_power {
+                let images = state.tree.after_power_cut();
+                state.after_cuts.extend(images);
+            }
+            Ok(outcome)
+        })
+    }
+}
+
+fn kind_of(node: &Node) -> Kind {
+    match node {
+        Node::File(_) => Kind::File,
+        Node::Folder(_) => Kind::Folder,
     }
 }
 
@@ -201,65 +170,113 @@ impl Disk for SimulatedDisk {
         self.call("resolve", |_| Ok(path.into()))
     }
 
-    fn create(&self, path: &Path, _: &Path, _: bool) -> io::Result<Box<dyn DiskFile>> {
-        self.call("create", |state| {
-            let file = state.files.len();
-            state.files.push(File::default());
-            let mut naming = Some(vec![(name_of(path), Some(file))]);
-            if !state.setup.unnamed_files {
-                state.unsynced.extend(naming.take());
+    fn create(&self, path: &Path, options: NewFile) -> io::Result<Box<dyn DiskFile>> {
+        self.change("create", |state| {
+            let file = state.tree.add(Node::File(Default::default()));
+            let is_unnamed = state.setup.file_system == FileSystem::UnnamedFiles;
+            if !is_unnamed {
+                state.tree.name(path, file)?;
             }
-            let disk = self.clone();
-            Ok(Box::new(Handle { disk, file, naming }) as _)
+            Ok(Box::new(Handle {
+                disk: self.clone(),
+                file,
+                future_name: is_unnamed.then(|| path.into()),
+                in_order: options.in_order,
+            }) as _)
         })
     }
 
+    fn open(&self, path: &Path, _: Hold) -> Result<Span> {
+        Ok(self.call("open", |state| match state.tree.at(path)? {
+            Node::File(file) => {
+                let bytes = Arc::<[u8]>::from(&file.bytes[..]);
+                Ok(Span::new(bytes, path.to_string_lossy()))
+            }
+            Node::Folder(_) => Err(Errno::ISDIR.into()),
+        })?)
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.call("rename", |state| {
-            let change = vec![
-                (name_of(from), None),
-                (name_of(to), Some(state.find(from)?)),
-            ];
-            state.unsynced.push(change);
-            Ok(())
+        self.change("rename", |state| {
+            match (state.setup.file_system, state.tree.at(from)?) {
+                (FileSystem::WithoutRename, _) => Err(Errno::NOSYS.into()),
+                (FileSystem::MountedBucket, Node::Folder(_)) => Err(Errno::MFILE.into()),
+                _ => state.tree.rename(from, to),
+            }
         })
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.call("remove", |state| {
-            state.find(path)?;
-            state.unsynced.push(vec![(name_of(path), None)]);
-            Ok(())
+        self.change("remove", |state| match state.tree.at(path)? {
+            Node::File(_) => state.tree.unname(path),
+            Node::Folder(_) => Err(Errno::ISDIR.into()),
         })
     }
 
-    fn sync_folder(&self, _: &Path) -> io::Result<()> {
-        self.call("sync_folder", |state| {
-            if !state.drops_this_sync() {
-                state.synced_names = state.names(|_| true);
-                state.unsynced.clear();
+    fn make_folder(&self, path: &Path) -> io::Result<()> {
+        self.change("make_folder", |state| {
+            let folder = state.tree.add(Node::Folder(Default::default()));
+            state.tree.name(path, folder)
+        })
+    }
+
+    fn remove_folder(&self, path: &Path) -> io::Result<()> {
+        self.change("remove_folder", |state| {
+            if state.tree.list(path)?.is_empty() {
+                state.tree.unname(path)
+            } else {
+                Err(Errno::NOTEMPTY.into())
             }
-            Ok(())
         })
     }
 
-    fn list(&self, _: &Path) -> io::Result<Vec<String>> {
+    fn sync_folder(&self, folder: &Path) -> io::Result<()> {
+        self.call("sync_folder", |state| {
+            if state.drops_this_sync() {
+                return Ok(());
+            }
+            state.tree.sync_folder(folder)
+        })
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<Listed>> {
         self.call("list", |state| {
-            Ok(state.names(|_| true).into_keys().collect())
+            let listed = |(name, node): (String, &Node)| Listed {
+                name,
+                kind: kind_of(node),
+                info: None,
+            };
+            Ok(state.tree.list(folder)?.into_iter().map(listed).collect())
         })
     }
 
-    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
-        self.call("read", |state| {
-            Ok(state.files[state.find(path)?].bytes.clone())
+    fn stat(&self, path: &Path) -> io::Result<Info> {
+        self.call("stat", |state| {
+            let node = state.tree.at(path)?;
+            Ok(Info {
+                kind: kind_of(node),
+                size: match node {
+                    Node::File(file) => file.bytes.len() as u64,
+                    Node::Folder(_) => 0,
+                },
+                modified: SystemTime::now(),
+                version: state.tree.find(path)?.to_string(),
+            })
+        })
+    }
+
+    fn try_lock(&self, _: &Path, _: LockMode) -> io::Result<Option<Lock>> {
+        self.call("lock", |state| {
+            Ok((!state.setup.file_system.is_bucket()).then(|| Box::new(()) as Lock))
         })
     }
 }
 
 struct Handle {
     disk: SimulatedDisk,
-    file: usize,
-    naming: Option<Change>,
+    file: Id,
+    future_name: Option<PathBuf>,
+    in_order: bool,
 }
 
 impl DiskFile for Handle {
@@ -271,32 +288,53 @@ impl DiskFile for Handle {
         4096
     }
 
+    fn needs_order(&self) -> bool {
+        self.in_order
+    }
+
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<usize> {
-        self.disk.call("write", |state| {
+        self.disk.change("write", |state| {
             let len = bytes.len().min(match state.fault() {
                 Some(Fault::ShortWrite(len)) => len,
                 _ => LONGEST_WRITE,
             });
-            let (file, end) = (&mut state.files[self.file], offset as usize + len);
-            file.bytes.resize(end.max(file.bytes.len()), 0);
-            file.bytes[offset as usize..end].copy_from_slice(&bytes[..len]);
+            let (file, start) = (state.tree.file(self.file), offset as usize);
+            if state.setup.file_system.is_bucket() && start != file.bytes.len() {
+                return Err(Errno::SPIPE.into());
+            }
+            file.bytes.resize(file.bytes.len().max(start + len), 0);
+            file.bytes[start..start + len].copy_from_slice(&bytes[..len]);
             file.is_dirty = true;
             Ok(len)
         })
     }
 
-    fn sync(&self) -> io::Result<()> {
-        let outcome = self.disk.call("sync", |state| {
-            state.files[self.file].is_dirty &= state.drops_this_sync();
-            Ok(())
-        });
-        outcome.inspect_err(|_| self.disk.state().files[self.file].sync_failed = true)
+    fn link(&self) -> io::Result<()> {
+        self.disk.change("link", |state| {
+            let Some(name) = &self.future_name else {
+                return Ok(());
+            };
+            // Without a journal, a sync from before the link does not save the file.
+            state.tree.file(self.file).is_dirty = true;
+            state.tree.name(name, self.file)
+        })
     }
 
-    fn link(&self) -> io::Result<()> {
-        self.disk.call("link", |state| {
-            state.unsynced.extend(self.naming.clone());
+    fn sync(&self) -> io::Result<()> {
+        let outcome = self.disk.call("sync", |state| {
+            let is_dropped = state.drops_this_sync();
+            state.tree.file(self.file).is_dirty &= is_dropped;
             Ok(())
+        });
+        outcome.inspect_err(|_| self.disk.state().tree.file(self.file).sync_failed = true)
+    }
+
+    /// A close that fails has lost the end of the file, as on NFS past a quota.
+    fn close(self: Box<Self>) -> io::Result<()> {
+        self.disk.call("close", |_| Ok(())).inspect_err(|_| {
+            let mut state = self.disk.state();
+            let bytes = &mut state.tree.file(self.file).bytes;
+            bytes.truncate(bytes.len() / 2);
         })
     }
 }

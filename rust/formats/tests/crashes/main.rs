@@ -3,23 +3,21 @@
 
 mod checker;
 mod disk;
+mod saves;
+mod tree;
 
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use checker::Found::{Nothing, Version};
-use checker::{Checker, Found, Scenario, TENSOR_SIZE, TENSORS};
-use disk::{Image, Setup, SimulatedDisk};
-use tensorkeep_buffer::Arena;
-use tensorkeep_formats::output::{self, Draft};
-use tensorkeep_formats::sharded::{self, Shard};
-use tensorkeep_formats::{
-    Contents, Layout, Metadata, Progress, Result, Storage, Tensor, safetensors, tk, torch,
-};
-use tensorkeep_kernels::DType;
-use tensorkeep_pickle::Node;
-use tensorkeep_transform::Pipeline;
+use checker::{Checker, Found, Scenario, read};
+use disk::{FileSystem, Setup, SimulatedDisk};
+use saves::Save;
+use tensorkeep_formats::{ErrorKind, Result};
+use tensorkeep_store::Location;
+use tree::Image;
 
+static FIRST: [&[Found]; 2] = [&[Nothing], &[Version(1)]];
+static REPLACEMENT: [&[Found]; 2] = [&[Version(1)], &[Version(2)]];
 /// An old step and a new one, on the way from the first to the second.
 static PRUNING: [&[Found]; 3] = [
     &[Version(1), Nothing],
@@ -27,70 +25,9 @@ static PRUNING: [&[Found]; 3] = [
     &[Nothing, Version(2)],
 ];
 
-/// Some of the tensors of a state, in the format that `name` asks for.
-fn draft(name: &str, version: u8, tensors: Range<usize>) -> Result<Box<dyn Draft>> {
-    let mut entries = Vec::new();
-    for number in tensors {
-        let storage = Storage::Memory(vec![version; TENSOR_SIZE].into());
-        let tensor = Tensor::new(
-            DType::UInt8,
-            Layout::row_major(vec![TENSOR_SIZE].into())?,
-            storage,
-        )?;
-        entries.push((number.to_string(), tensor.into()));
-    }
-    if name.ends_with(".safetensors") {
-        return Ok(Box::new(safetensors::draft(
-            &entries,
-            &Metadata::new(),
-            None,
-        )?));
-    }
-    let mut contents = Contents::default();
-    let add = |(name, entry): (String, _)| (contents.graph.add_str(&name), contents.add(entry));
-    let dict = Node::Dict(entries.into_iter().map(add).collect());
-    let root = contents.graph.add(dict);
-    Ok(if name.ends_with(".tk") {
-        Box::new(tk::draft(contents, root, None, Pipeline::new(vec![])?)?)
-    } else {
-        Box::new(torch::draft(contents, root, None)?)
-    })
-}
-
-fn path(name: &str) -> PathBuf {
-    Path::new("/run").join(name)
-}
-
-fn save_file(disk: &SimulatedDisk, name: &str, version: u8) -> Result<()> {
-    let draft = draft(name, version, 0..TENSORS)?;
-    output::save(disk, &path(name), &*draft, true, &Progress::default())
-}
-
-fn save_set(disk: &SimulatedDisk, name: &str, version: u8) -> Result<()> {
-    let halves = [0..TENSORS / 2, TENSORS / 2..TENSORS];
-    let drafts = halves
-        .clone()
-        .map(|half| draft(name, version, half).unwrap());
-    let shards = [0, 1].map(|half| Shard {
-        names: halves[half].clone().map(|n| n.to_string()).collect(),
-        draft: &*drafts[half],
-    });
-    sharded::save(disk, &path(name), &shards, 0, true, &Progress::default())
-}
-
-/// What a Checkpointer does to save a step. A failure to prune counts as a failure here.
-fn commit(disk: &SimulatedDisk, name: &str, version: u8, obsolete: &[&str]) -> Result<()> {
-    let mut draft = draft(name, version, 0..TENSORS)?;
-    output::snapshot(&mut *draft, &mut Arena::default())?;
-    output::sweep(disk, &path(""))?;
-    let obsolete: Vec<_> = obsolete.iter().copied().map(path).collect();
-    let leftovers = output::commit(disk, &path(name), &*draft, &obsolete, &Progress::default())?;
-    leftovers.into_iter().next().map_or(Ok(()), Err)
-}
-
-fn image(prepare: impl FnOnce(&SimulatedDisk) -> Result<()>) -> Image {
+fn image(prepare: impl FnOnce(&Location) -> Result<()>) -> Image {
     let disk = SimulatedDisk::new(&Image::new(), Setup::default());
-    prepare(&disk).unwrap();
+    prepare(&disk.root()).unwrap();
     disk.image()
 }
 
@@ -98,115 +35,176 @@ fn check(scenario: Scenario) {
     Checker::new(&scenario).assert_survives_everything();
 }
 
-#[test]
-fn a_first_file() {
+fn check_replacement(name: &str, old: Save, new: Save) {
+    check(Scenario {
+        before: image(|root| old(&root.join(name), 1)),
+        save: &|root| new(&root.join(name), 2),
+        names: &[name],
+        allowed: &REPLACEMENT,
+    });
+}
+
+fn check_first(name: &str, save: Save) {
     check(Scenario {
         before: Image::new(),
-        save: &|disk| save_file(disk, "a.pt", 1),
-        names: &["a.pt"],
-        allowed: &[&[Nothing], &[Version(1)]],
+        save: &|root| save(&root.join(name), 1),
+        names: &[name],
+        allowed: &FIRST,
     });
+}
+
+fn set_in(folder: &Location, version: u8) -> Result<()> {
+    saves::set(&folder.join("model.safetensors"), version)
+}
+
+fn lone_step(target: &Location, version: u8) -> Result<()> {
+    saves::step(target, version, &[target.name().unwrap()])
+}
+
+#[test]
+fn a_first_file() {
+    check_first("a.pt", saves::file);
 }
 
 #[test]
 fn a_file_replaces_a_file() {
     for name in ["a.pt", "a.safetensors", "a.tk"] {
-        check(Scenario {
-            before: image(|disk| save_file(disk, name, 1)),
-            save: &|disk| save_file(disk, name, 2),
-            names: &[name],
-            allowed: &[&[Version(1)], &[Version(2)]],
-        });
+        check_replacement(name, saves::file, saves::file);
     }
 }
 
 #[test]
 fn a_first_set() {
-    check(Scenario {
-        before: Image::new(),
-        save: &|disk| save_set(disk, "a.safetensors", 1),
-        names: &["a.safetensors"],
-        allowed: &[&[Nothing], &[Version(1)]],
-    });
+    check_first("a.safetensors", saves::set);
+    check_first("new", set_in);
 }
 
 #[test]
 fn sets_and_files_replace_one_another() {
-    type Save = fn(&SimulatedDisk, &str, u8) -> Result<()>;
-    let pairs: [(Save, Save); 3] = [
-        (save_set, save_set),
-        (save_file, save_set),
-        (save_set, save_file),
-    ];
-    for (old, new) in pairs {
-        check(Scenario {
-            before: image(|disk| old(disk, "a.safetensors", 1)),
-            save: &|disk| new(disk, "a.safetensors", 2),
-            names: &["a.safetensors"],
-            allowed: &[&[Version(1)], &[Version(2)]],
-        });
-    }
+    check_replacement("a.safetensors", saves::set, saves::set);
+    check_replacement("a.safetensors", saves::file, saves::set);
+    check_replacement("a.safetensors", saves::set, saves::file);
 }
 
 #[test]
 fn shards_that_another_index_lists_stay() {
-    let mut before = image(|disk| save_set(disk, "a.safetensors", 1));
-    let index = before["a.safetensors.index.json"].clone();
-    before.insert("b.safetensors.index.json".into(), index);
+    let mut before = image(|root| saves::set(&root.join("a.safetensors"), 1));
+    let index = before[Path::new("/a.safetensors.index.json")].clone();
+    before.insert("/b.safetensors.index.json".into(), index);
     check(Scenario {
         before,
-        save: &|disk| save_set(disk, "a.safetensors", 2),
+        save: &|root| saves::set(&root.join("a.safetensors"), 2),
         names: &["a.safetensors", "b.safetensors"],
         allowed: &[&[Version(1), Version(1)], &[Version(2), Version(1)]],
     });
 }
 
 #[test]
-fn a_step_is_durable_before_the_last_is_pruned() {
-    for name in ["2.pt", "2.tk"] {
-        check(Scenario {
-            before: image(|disk| save_file(disk, "1.pt", 1)),
-            save: &|disk| commit(disk, name, 2, &["1.pt"]),
-            names: &["1.pt", name],
-            allowed: &PRUNING,
-        });
+fn a_first_distributed_checkpoint() {
+    check_first("a", saves::dcp);
+}
+
+#[test]
+fn a_distributed_checkpoint_replaces_another_or_a_set() {
+    check_replacement("a", saves::dcp, saves::dcp);
+    check_replacement("a", set_in, saves::dcp);
+}
+
+#[test]
+fn a_first_step() {
+    check_first("run/1.pt", lone_step);
+    check_first("run/1", lone_step);
+}
+
+fn check_pruning(before: Image, old: &str, new: &str) {
+    check(Scenario {
+        before,
+        save: &|root| saves::step(&root.join("run").join(new), 2, &[old]),
+        names: &[&format!("run/{old}"), &format!("run/{new}")],
+        allowed: &PRUNING,
+    });
+}
+
+fn run_with(step: &str) -> Image {
+    image(|root| lone_step(&root.join("run").join(step), 1))
+}
+
+#[test]
+fn a_step_file_is_durable_before_the_last_is_pruned() {
+    for (old, new) in [("1.pt", "2.pt"), ("1.pt", "2.tk"), ("1", "2.pt")] {
+        check_pruning(run_with(old), old, new);
     }
+}
+
+#[test]
+fn a_step_folder_is_durable_before_the_last_is_pruned() {
+    check_pruning(run_with("1"), "1", "2");
+}
+
+#[test]
+fn step_folders_come_and_go_among_other_files() {
+    let mut before = run_with("1");
+    before.insert("/run/2".into(), None);
+    for sample in ["/run/1/sample.png", "/run/2/sample.png"] {
+        before.insert(sample.into(), Some(vec![7]));
+    }
+    check_pruning(before, "1", "2");
 }
 
 #[test]
 fn a_step_saved_again_does_not_prune_itself() {
-    check(Scenario {
-        before: image(|disk| save_file(disk, "1.pt", 1)),
-        save: &|disk| commit(disk, "1.pt", 2, &["1.pt"]),
-        names: &["1.pt"],
-        allowed: &[&[Version(1)], &[Version(2)]],
-    });
+    check_replacement("run/1.pt", lone_step, lone_step);
+    check_replacement("run/1", lone_step, lone_step);
+}
+
+#[test]
+fn without_renames_a_new_name_is_saved_and_an_old_one_is_kept() {
+    let setup = Setup {
+        file_system: FileSystem::WithoutRename,
+        ..Setup::default()
+    };
+    let targets: [(&str, Save); 5] = [
+        ("a.pt", saves::file),
+        ("a", set_in),
+        ("a", saves::dcp),
+        ("run/1.pt", lone_step),
+        ("run/1", lone_step),
+    ];
+    for (name, save) in targets {
+        let disk = SimulatedDisk::new(&Image::new(), setup);
+        save(&disk.root().join(name), 1).unwrap();
+        let before = disk.image();
+        let error = save(&disk.root().join(name), 2).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::NoSafeSave(advice) if advice.contains("s3://")));
+        assert_eq!(read(&disk.root().join(name)), Version(1));
+        assert!(disk.image() == before, "{:?}", disk.image().keys());
+    }
 }
 
 #[test]
 fn the_checker_notices_any_sync_that_is_dropped() {
-    let replacement = [&[Version(1)][..], &[Version(2)]];
-    let scenarios = [
-        Scenario {
-            before: image(|disk| save_file(disk, "a.pt", 1)),
-            save: &|disk| save_file(disk, "a.pt", 2),
-            names: &["a.pt"],
-            allowed: &replacement,
-        },
-        Scenario {
-            before: image(|disk| save_set(disk, "a.safetensors", 1)),
-            save: &|disk| save_set(disk, "a.safetensors", 2),
-            names: &["a.safetensors"],
-            allowed: &replacement,
-        },
-        Scenario {
-            before: image(|disk| save_file(disk, "1.pt", 1)),
-            save: &|disk| commit(disk, "2.pt", 2, &["1.pt"]),
-            names: &["1.pt", "2.pt"],
-            allowed: &PRUNING,
-        },
-    ];
-    for scenario in &scenarios {
-        Checker::new(scenario).assert_needs_every_sync();
+    let targets: [(&str, Save); 3] = [("a.pt", saves::file), ("a", set_in), ("a", saves::dcp)];
+    for (name, save) in targets {
+        let first = Scenario {
+            before: Image::new(),
+            save: &|root| save(&root.join(name), 1),
+            names: &[name],
+            allowed: &FIRST,
+        };
+        let second = Scenario {
+            before: image(first.save),
+            save: &|root| save(&root.join(name), 2),
+            allowed: &REPLACEMENT,
+            ..first
+        };
+        Checker::new(&first).assert_needs_every_sync();
+        Checker::new(&second).assert_needs_every_sync();
     }
+    let pruning = Scenario {
+        before: run_with("1.pt"),
+        save: &|root| saves::step(&root.join("run/2.pt"), 2, &["1.pt"]),
+        names: &["run/1.pt", "run/2.pt"],
+        allowed: &PRUNING,
+    };
+    Checker::new(&pruning).assert_needs_every_sync();
 }

@@ -13,10 +13,14 @@ use tensorkeep_kernels::interrupt;
 
 use crate::{ByteSource, Error, ErrorKind, Hold, Result, Span, unsupported};
 
+const LONGEST_UPLOAD: Duration = Duration::from_secs(60 * 60);
+
 /// A regular file. Holding it open makes a rename over it harmless; a write to it is detected.
 pub struct FileSource {
     handle: Handle,
     version: Version,
+    /// Whether a mere read has moved its time. Such a mount moves it back again later.
+    has_unsteady_time: bool,
 }
 
 enum Handle {
@@ -94,7 +98,7 @@ impl FileSource {
     }
 
     fn holding(file: Descriptor) -> Result<Self> {
-        let found = file.metadata()?;
+        let mut found = file.metadata()?;
         if found.is_dir() {
             return Err(io::Error::from(Errno::ISDIR).into());
         }
@@ -103,9 +107,16 @@ impl FileSource {
                 "it is not a regular file; pass a pipe as a file object"
             ));
         }
+        let before_reading = Version::from(&found);
+        // A mount that has yet to upload a new file moves its time at the first read of each open.
+        if !(found.modified()?.elapsed()).is_ok_and(|age| age > LONGEST_UPLOAD) {
+            _ = file.read_at(&mut [0], 0);
+            found = file.metadata()?;
+        }
         Ok(Self {
             handle: Handle::Held { file, _share: None },
             version: Version::from(&found),
+            has_unsteady_time: Version::from(&found) != before_reading,
         })
     }
 
@@ -154,9 +165,13 @@ impl ByteSource for FileSource {
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        match Version::from(&self.with_file(File::metadata)?) {
-            found if found == self.version => Ok(()),
-            found => Err(modified(found.size == self.version.size)),
+        let mut found = Version::from(&self.with_file(File::metadata)?);
+        if self.has_unsteady_time {
+            found.modified = found.modified.max(self.version.modified);
         }
+        if found == self.version {
+            return Ok(());
+        }
+        Err(modified(found.size == self.version.size))
     }
 }

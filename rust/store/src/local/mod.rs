@@ -20,8 +20,8 @@ use tensorkeep_kernels::interrupt;
 use self::upload::LocalUpload;
 use crate::unfinished::{Purpose, Unfinished, sweep_staged};
 use crate::{
-    Create, Error, ErrorKind, Hold, Info, Kind, Lease, Listed, Location, Lock, LockMode, Naming,
-    Result, Span, Store, Upload,
+    Condition, Create, Error, ErrorKind, Hold, Info, Kind, Lease, Listed, Location, Lock, LockMode,
+    Naming, Order, Result, Span, Store, Upload,
 };
 
 /// A save looks for the leftovers of killed ones, but lists no more than this many names on average.
@@ -106,10 +106,13 @@ impl LocalStore {
             like: None,
         };
         self.disk.make_folder(before.path())?;
-        let filled = before
-            .join("file")
-            .write_bytes(&options, crate::Condition::Anything, b"");
-        let outcome = filled.map(|()| before.rename_folder(&after).is_ok());
+        let rename = |file: Box<dyn Upload>| {
+            // A mount of a bucket moves the files one by one, and may lose those not yet uploaded.
+            let is_bucket = file.order() != Order::Any;
+            file.commit(Condition::Anything)?;
+            Ok(!is_bucket && before.rename_folder(&after).is_ok())
+        };
+        let outcome = (self.create(before.join("file").path(), &options)).and_then(rename);
         _ = (before.remove_tree(), after.remove_tree());
         outcome
     }
@@ -204,7 +207,8 @@ impl Store for LocalStore {
             outcome => outcome?,
         }
         // A file survives a power cut only if the folders that lead to it do.
-        self.disk.sync_folder(parent)?;
+        // A later save would take the folder for durable, so it goes again if that fails.
+        (self.disk.sync_folder(parent)).inspect_err(|_| _ = self.disk.remove_folder(path))?;
         Ok(true)
     }
 

@@ -102,6 +102,10 @@ impl Sink for LocalUpload {
                 Err(error) if is_one_of(&error, &OUT_OF_ORDER) && !self.file().needs_order() => {
                     return Err(self.learn(|habits| habits.needs_order = true));
                 }
+                // Some mounts finish a file when a child process closes its copy of the descriptor.
+                Err(error) if is_one_of(&error, &[Errno::BADF]) => {
+                    return Err(ErrorKind::WriteAgain.into());
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -114,7 +118,11 @@ impl Upload for LocalUpload {
     fn commit(mut self: Box<Self>, only_if: Condition) -> Result<()> {
         if let Some(file) = self.file.take() {
             // Without a journal, only a sync after the link records that the file has a name.
-            file.link()?;
+            let linked = file.link().map_err(Error::from);
+            // A file that already has the name is another writer's, and must stay.
+            self.staged
+                .take_if(|_| linked.as_ref().is_err_and(Error::is_name_taken));
+            linked?;
             if self.durable {
                 file.sync()?;
             }

@@ -39,6 +39,7 @@ impl NewFolder {
                 this.unfinished
                     .insert(Unfinished::new(Purpose::Folder, name)?),
             )?;
+            parent.sync_folder()?;
         }
         this.location().make_folder()?;
         Ok(this)
@@ -84,6 +85,7 @@ impl Drop for NewFolder {
             Purpose::Staging => _ = self.location().remove_tree(),
             _ => _ = settle(&self.target.parent(), name, &*self.set),
         });
+        name.give_up();
     }
 }
 
@@ -92,17 +94,27 @@ pub fn remove_folder(target: &Location, set: &dyn FileSet) -> Result<()> {
     let (parent, name) = (target.parent(), target.name().unwrap_or_default());
     let is_ours = |name: &String| is_of_checkpoint(name, set);
     if target.store().renames_folders(parent.path()) && target.names()?.iter().all(is_ours) {
-        let hidden = parent.join(&Unfinished::new(Purpose::Staging, name)?.to_string());
-        target.rename_folder(&hidden)?;
-        parent.sync_folder()?;
-        return hidden.remove_tree();
+        let hidden = Unfinished::new(Purpose::Staging, name)?;
+        return remove_under_hidden_name(target, &hidden).inspect_err(|_| hidden.give_up());
     }
     let marker = Unfinished::new(Purpose::Folder, name)?;
-    write_marker(&parent, &marker)?;
+    remove_in_place(target, &marker, set).inspect_err(|_| marker.give_up())
+}
+
+fn remove_under_hidden_name(target: &Location, name: &Unfinished) -> Result<()> {
+    let hidden = target.parent().join(name.to_string());
+    target.rename_folder(&hidden)?;
+    target.parent().sync_folder()?;
+    hidden.remove_tree()
+}
+
+fn remove_in_place(target: &Location, marker: &Unfinished, set: &dyn FileSet) -> Result<()> {
+    let parent = target.parent();
+    write_marker(&parent, marker)?;
     parent.sync_folder()?;
     target.join(set.commit_name()).remove()?;
     target.sync_folder()?;
-    settle(&parent, &marker, set)
+    settle(&parent, marker, set)
 }
 
 fn is_of_checkpoint(name: &str, set: &dyn FileSet) -> bool {
@@ -116,7 +128,10 @@ fn settle(parent: &Location, marker: &Unfinished, set: &dyn FileSet) -> Result<(
         Err(error) if error.is_not_found() => Vec::new(),
         names => names?,
     };
-    if !names.iter().any(|name| name == set.commit_name()) {
+    if names.iter().any(|name| name == set.commit_name()) {
+        // The marker is needed until the commit survives a power cut.
+        folder.sync_folder()?;
+    } else {
         let (ours, others): (Vec<_>, Vec<_>) =
             names.iter().partition(|name| is_of_checkpoint(name, set));
         ours.iter()

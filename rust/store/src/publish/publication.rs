@@ -29,7 +29,10 @@ impl Publication {
         let made_folder = folder.make_folder()?;
         let mut names = folder.names()?;
         if Markers::among(folder, &*set, &names).any_abandoned() {
+            // This marker keeps other saves from taking the plain names while they are being removed.
+            let sweeper = Self::marked(folder, set.clone(), false, Purpose::Saving, false)?;
             super::sweep(folder, &*set);
+            drop(sweeper);
             names = folder.names()?;
         }
         let is_vacant = |names: &[String], own: Option<&Unfinished>| {
@@ -43,6 +46,10 @@ impl Publication {
             Purpose::Saving
         };
         let mut this = Self::marked(folder, set.clone(), durable, purpose, made_folder)?;
+        // Parts with neither a commit nor a marker would look like a damaged checkpoint.
+        if durable && !names.iter().any(|name| name == set.commit_name()) {
+            folder.sync_folder()?;
+        }
         // Of two writers that get here together, at least one sees the other's marker.
         this.is_first = may_be_first && is_vacant(&folder.names()?, Some(&this.marker));
         Ok(this)
@@ -98,7 +105,11 @@ impl Publication {
             like,
         };
         self.own.push(name.into());
-        (self.folder.join(name)).write(&options, Condition::Anything, fill)
+        let outcome = (self.folder.join(name)).write(&options, Condition::Anything, fill);
+        if outcome.as_ref().is_err_and(Error::is_name_taken) {
+            self.own.pop();
+        }
+        outcome
     }
 
     /// Leaves the parts to the writer that will commit. They stay protected until this is dropped.
@@ -134,13 +145,29 @@ impl Publication {
             durable: self.durable,
             like: None,
         };
-        // A commit that reports an error may have happened, so from here on the parts stay.
-        let own = std::mem::take(&mut self.own);
-        let outcome = (self.folder.join(&name)).write_bytes(&options, Condition::Anything, content);
-        if outcome.as_ref().is_err_and(Error::is_refusal) {
-            self.own = own;
+        let file = self.folder.join(&name);
+        let outcome = file.write_bytes(&options, Condition::Anything, content);
+        match &outcome {
+            Ok(()) => self.own.clear(),
+            Err(error) if error.is_refusal() || certainly_lacks(&file, content) => {}
+            // The commit may have happened all the same. A later save will see whether it has.
+            Err(_) => self.leave_to_a_later_save(),
         }
         outcome
+    }
+
+    fn leave_to_a_later_save(&mut self) {
+        self.is_marked = false;
+        self.marker.give_up();
+    }
+
+    /// The parts must be gone for good before their marker goes.
+    fn remove_own(&self) -> Result<()> {
+        (self.own.iter()).try_for_each(|name| self.folder.join(name).remove())?;
+        if self.durable && !self.own.is_empty() {
+            self.folder.sync_folder()?;
+        }
+        Ok(())
     }
 
     fn check_all_there(&self, names: &[String], parts: &HashSet<String>) -> Result<()> {
@@ -157,10 +184,17 @@ impl Publication {
     }
 
     fn unmark(&mut self) {
-        if std::mem::take(&mut self.is_marked) {
-            _ = self.folder.join(&self.marker.to_string()).remove();
+        let marker = self.folder.join(self.marker.to_string());
+        if std::mem::take(&mut self.is_marked) && marker.remove().is_err() {
+            self.marker.give_up();
         }
     }
+}
+
+/// Whether a write of `content` that failed has left no trace. A bucket may yet carry it out.
+fn certainly_lacks(file: &Location, content: &[u8]) -> bool {
+    let differs = |found: Option<Vec<u8>>| found.as_deref() != Some(content);
+    file.store().is_local() && file.read().is_ok_and(differs) && file.parent().sync_folder().is_ok()
 }
 
 impl Drop for Publication {
@@ -170,8 +204,8 @@ impl Drop for Publication {
             return;
         }
         super::despite_interrupts(|| {
-            for name in &self.own {
-                _ = self.folder.join(name).remove();
+            if self.remove_own().is_err() {
+                return self.leave_to_a_later_save();
             }
             self.unmark();
             if self.made_folder {

@@ -105,9 +105,16 @@ fn try_sweep(folder: &Location, set: &dyn FileSet, own: Option<Commit>) -> Resul
 
     let names = folder.names()?;
     let markers = Markers::among(folder, set, &names);
-    // The markers go first. A writer that was wrongly taken for dead then fails at its commit.
-    for marker in &markers.abandoned {
-        folder.join(&marker.to_string()).remove()?;
+    let unmark = || {
+        (markers.abandoned.iter()).try_for_each(|marker| folder.join(marker.to_string()).remove())
+    };
+    // Beside a commit the markers go first, so a writer that was wrongly taken for dead fails at
+    // its own commit. Otherwise they go last, since they alone say that the parts are no damage.
+    let is_committed = names.iter().any(|name| name == set.commit_name());
+    if is_committed && markers.any_abandoned() {
+        // The killed save may have made that commit, and not synced it.
+        folder.sync_folder()?;
+        unmark()?;
     }
     parts.retain(|part| !markers.live.iter().any(|marker| covers(marker, part)));
 
@@ -129,8 +136,12 @@ fn try_sweep(folder: &Location, set: &dyn FileSet, own: Option<Commit>) -> Resul
             parts.retain(|part| markers.abandoned.iter().any(|marker| covers(marker, part)))
         }
     }
-    for part in parts {
-        _ = folder.join(part).remove();
+    let failures = parts
+        .iter()
+        .filter_map(|part| folder.join(part).remove().err());
+    if failures.count() == 0 && !is_committed {
+        folder.sync_folder()?;
+        unmark()?;
     }
     Ok(())
 }
