@@ -15,8 +15,7 @@ class Place:
     def __fspath__(self):
         return self._text
 
-    def __repr__(self):
-        return f"Place({self._text!r})"
+    __str__ = __repr__ = __fspath__
 
     def __truediv__(self, name):
         return Place(f"{self._text}/{name}")
