@@ -63,8 +63,8 @@ def save_without_a_copy(_rank, folder):
         options = {"snapshot": "none", "keep": 1, "transforms": transforms}
         with tk.Checkpointer(folder, **options) as checkpoints:
             # A copy of any one array would take 96 MiB.
-            assert (held := extra_memory(lambda: checkpoints.save(1, state))) < 90, held
-    del state
+            assert extra_memory(lambda: checkpoints.save(1, state)) < 90
+    state.clear()
     assert_restores(checkpoints, 1, 1, count)
 
 

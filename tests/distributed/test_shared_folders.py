@@ -217,7 +217,8 @@ def run_a_job(_rank, bucket):
     with tk.Checkpointer(bucket, keep=1, transforms=[ZStandard()]) as checkpoints:
         for step, value in ((1, 1), (2, 2), (2, 3)):
             checkpoints.save(step, state(value))
-        assert checkpoints.restore(restored := state(0)) == 2
+        restored = state(0)
+        assert checkpoints.restore(restored) == 2
         assert checkpoints.steps() == [2]
         assert suffixes(checkpoints.path(2)) == ["distcp", "metadata"]
     assert_is(restored, 3)

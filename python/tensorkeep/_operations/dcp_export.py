@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorkeep import _native
 from tensorkeep._errors import CorruptCheckpointError, UnsavableValueError
+from tensorkeep._forks import without_collection
 from tensorkeep._native import DcpSave, ItemDraft, Location, Progress, TensorView
 from tensorkeep._operations import dcp_structure, subclasses
 from tensorkeep._operations.dcp_saves import ItemPlace, ItemWriter
@@ -64,11 +65,14 @@ def export(
     save = writer.start(folder, is_coordinator=True)
     try:
         places = writer.write(save, 0, items, progress)
-        record = _metadata(paths, values, iter(places))
+        with without_collection():
+            record = _metadata(paths, values, iter(places))
         wrapped = [n for n, value in values.items() if type(value) is _Tensor and value.is_subclass]
         if tables := notes.tables(wrapped):
             record.state[dcp_structure.ATTRIBUTE] = tables
-        save.commit(_native.pickle_tree(record, reducer), {file for file, *_ in places})
+        with without_collection():
+            pickled = _native.pickle_tree(record, reducer)
+        save.commit(pickled, {file for file, *_ in places})
     finally:
         save.close()
 

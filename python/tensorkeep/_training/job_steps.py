@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkeep._distributed.writer import Writer
+from tensorkeep._forks import without_collection
 from tensorkeep._native import Location, SnapshotArena
 from tensorkeep._training import step_writing
 from tensorkeep._training.ranks import Ranks
@@ -14,9 +15,10 @@ from tensorkeep._training.snapshot import Snapshot
 
 def take_snapshot(state: Mapping[Any, Any], arena: SnapshotArena | None) -> Snapshot:
     """Copies the state's tensors into the arena. Without one, they are read as they are written."""
-    snapshot = Snapshot(state)
-    if arena is not None:
-        snapshot.move_into(arena)
+    with without_collection():
+        snapshot = Snapshot(state)
+        if arena is not None:
+            snapshot.move_into(arena)
     return snapshot
 
 

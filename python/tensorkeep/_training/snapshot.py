@@ -35,7 +35,7 @@ _AFTER_ALL_VALUES = 1 << 62
 
 
 class Chunk(NamedTuple):
-    """A rank's part of a tensor: a view of dense values, or a wrapper subclass's or a file's item."""
+    """A rank's part of a tensor: a view of dense values, or the item of a subclass or a file."""
 
     content: TensorView | ItemDraft
     shape: torch.Size
