@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorkeep.torch
 from tensorkeep._native import Location, SnapshotArena
-from tensorkeep._operations.locations import Path, locate
+from tensorkeep._operations.locations import Path, StorageOptions, locate
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.trust import Trust, Trusted
+from tensorkeep._remote.options import checked
 from tensorkeep._training import pending_mark
 from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
 from tensorkeep._training.encoding import reconcile
@@ -48,6 +49,7 @@ class CheckpointIO(_Plugin):
     transforms, key: write `.tk` files through them, encrypted with the key.
     registry, trusted: as for `tensorkeep.open`.
     asynchronous: a save returns once the tensors are copied. The next call raises its failure.
+    storage_options: the credentials and settings for paths that are URLs.
     """
 
     def __init__(
@@ -58,7 +60,9 @@ class CheckpointIO(_Plugin):
         key: bytes | None = None,
         registry: Any = None,
         trusted: Trusted = (),
+        storage_options: StorageOptions = None,
     ) -> None:
+        self._storage_options = checked(storage_options)
         self._transforms, self._access = reconcile(transforms, key, registry)
         self._asynchronous = asynchronous
         self._trusted = Trust.of(trusted)
@@ -70,11 +74,13 @@ class CheckpointIO(_Plugin):
         self._saver = BackgroundSaver()
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: Path, storage_options: StorageOptions = None
     ) -> None:
-        if storage_options is not None:
-            raise TypeError("tensorkeep's CheckpointIO takes no storage_options")
-        target = locate(path, absolute=True)
+        """`storage_options` replace the plugin's own for this save."""
+        options = self._storage_options if storage_options is None else storage_options
+        target = locate(path, options, absolute=True)
+        if storage_options is not None and target.is_local:
+            raise TypeError("tensorkeep's CheckpointIO takes storage_options only with a URL")
         self.wait()
         target.parent.make_folder()
         reducer = CodeRecorder(keep_numpy=True, keep_storages=True)
@@ -96,7 +102,7 @@ class CheckpointIO(_Plugin):
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Uses only `trusted` and torch's safe globals, whatever `weights_only` says."""
-        source = locate(path, absolute=True)
+        source = locate(path, self._storage_options, absolute=True)
         self.wait()
         pending_mark.wait_for(source)
         checkpoint: dict[str, Any] = tensorkeep.torch.load(
@@ -107,7 +113,7 @@ class CheckpointIO(_Plugin):
 
     def remove_checkpoint(self, path: Path) -> None:
         """An old file goes only once the saves before this call are durable."""
-        target = locate(path, absolute=True)
+        target = locate(path, self._storage_options, absolute=True)
         if self._asynchronous:
             self._own_saver().afterwards(target.remove)
         else:

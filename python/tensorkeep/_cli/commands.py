@@ -11,11 +11,12 @@ import tensorkeep as tk
 from tensorkeep._cli.display import echo_json, finite, progress_bar, size
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.outline import outline
+from tensorkeep._cli.storage import storage_options
 from tensorkeep._errors import printable
 from tensorkeep._operations.diff import FolderDiff, compare
 from tensorkeep._operations.folders import left_out_of
 from tensorkeep._operations.formats import WRITABLE
-from tensorkeep._operations.locations import locate
+from tensorkeep._operations.locations import Path, locate, shown
 from tensorkeep._operations.verify import FolderReport
 from tensorkeep.transforms import Encrypt, FloatPack
 
@@ -53,9 +54,10 @@ def tensorkeep(context: click.Context) -> None:
 @click.option("--encrypt", is_flag=True, help="Encrypt a .tk target with the key.")
 @json_option
 @key_options
+@storage_options("source", "target")
 def convert(
-    source: str,
-    target: str,
+    source: Path,
+    target: Path,
     select: tuple[str, ...],
     compress: bool,
     encrypt: bool,
@@ -68,9 +70,9 @@ def convert(
     TARGET's suffix picks the format: .safetensors, .tk, or otherwise torch's zip. It is replaced
     whole or not at all. The key opens an encrypted SOURCE; TARGET is encrypted only with --encrypt.
     """
-    if options["format"] is None and target.lower().endswith(_FOREIGN_SUFFIXES):
+    if options["format"] is None and shown(target).lower().endswith(_FOREIGN_SUFFIXES):
         raise click.UsageError(
-            f"cannot write the format that {target} names; pick one with --format"
+            f"cannot write the format that {shown(target)} names; pick one with --format"
         )
     options["dtype"] = _DTYPE_ALIASES.get(options["dtype"], options["dtype"])
     transforms: list[Any] = [FloatPack()] if compress else []
@@ -87,13 +89,15 @@ def convert(
     is_encoded_file = transforms and locate(target).kind() == "file"
     written = (locate(target).size() or 0) if is_encoded_file else progress.done
     if as_json:
-        echo_json({"source": source, "target": target, "bytes": written, "seconds": seconds})
+        echo_json(
+            {"source": shown(source), "target": shown(target), "bytes": written, "seconds": seconds}
+        )
     else:
         amount = size(progress.done) + (f" as {size(written)}" if is_encoded_file else "")
-        click.echo(f"wrote {printable(target)}: {amount} in {seconds:.2f} s", err=True)
+        click.echo(f"wrote {printable(shown(target))}: {amount} in {seconds:.2f} s", err=True)
 
 
-def _needs_key(source: str) -> bool:
+def _needs_key(source: Path) -> bool:
     try:
         tk.open(source).close()
     except tk.DecryptionKeyError:
@@ -109,7 +113,8 @@ def _if_any(**fields: Any) -> dict[str, Any]:
 @click.argument("source")
 @json_option
 @key_options
-def inspect(source: str, key: bytes | None, as_json: bool) -> None:
+@storage_options("source")
+def inspect(source: Path, key: bytes | None, as_json: bool) -> None:
     """Show the tree of SOURCE and the classes that it names."""
     with tk.open(source, key=key) as checkpoint:
         tensors, transforms = checkpoint.tensors, checkpoint._parts[0].transforms
@@ -124,9 +129,8 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
             names = {"transforms": transforms, "classes": checkpoint.classes}
             echo_json({**facts, **names, "tensors": described} | _if_any(left_out=left_out))
             return
-        click.echo(
-            f"{printable(source)}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}"
-        )
+        name = printable(shown(source))
+        click.echo(f"{name}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}")
         click.echo("\n".join(outline(checkpoint.tree)))
         metadata = [f"{key}: {value}" for key, value in checkpoint.metadata.items()]
         for title, lines in (
@@ -143,7 +147,8 @@ def inspect(source: str, key: bytes | None, as_json: bool) -> None:
 @click.argument("source")
 @json_option
 @key_options
-def verify(source: str, key: bytes | None, as_json: bool) -> None:
+@storage_options("source")
+def verify(source: Path, key: bytes | None, as_json: bool) -> None:
     """Check the structure and the checksums of SOURCE, or of every checkpoint in that folder."""
     try:
         with progress_bar("verifying") as progress:
@@ -159,7 +164,7 @@ def verify(source: str, key: bytes | None, as_json: bool) -> None:
             facts |= {"checked": list(report.checked), "left_out": list(report.skipped)}
         echo_json(facts)
     else:
-        click.echo(f"{printable(source)}: {report}")
+        click.echo(f"{printable(shown(source))}: {report}")
 
 
 @tensorkeep.command()
@@ -168,7 +173,8 @@ def verify(source: str, key: bytes | None, as_json: bool) -> None:
 @click.option("--plain", type=click.Choice(["a", "b"]), help="The side that the key is not for.")
 @json_option
 @key_options
-def diff(a: str, b: str, plain: str | None, key: bytes | None, as_json: bool) -> int:
+@storage_options("a", "b")
+def diff(a: Path, b: Path, plain: str | None, key: bytes | None, as_json: bool) -> int:
     """Compare A with B. The status is 1 if they differ."""
     with progress_bar("comparing") as progress:
         keys = None if plain == "a" else key, None if plain == "b" else key

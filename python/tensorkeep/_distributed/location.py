@@ -7,11 +7,13 @@ from typing import Any
 from torch.futures import Future
 
 from tensorkeep._native import Location
-from tensorkeep._operations.locations import Path, is_path, locate
+from tensorkeep._operations.locations import Path, StorageOptions, is_known, is_path, locate
+from tensorkeep._remote.options import checked
 
 
 class InFolder:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, storage_options: StorageOptions) -> None:
+        self._storage_options = checked(storage_options)
         self._path: Path | None = None
         self._location: Location | None = None
         self.reset(path)
@@ -20,7 +22,8 @@ class InFolder:
         if checkpoint_id is not None:
             if not is_path(checkpoint_id):
                 raise ValueError(f"expected the path of a folder, not {checkpoint_id!r}")
-            self._path, self._location = checkpoint_id, locate(checkpoint_id)
+            self._location = locate(checkpoint_id, self._storage_options)
+            self._path = checkpoint_id
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process finds the location anew, from the path as it was given."""
@@ -28,10 +31,7 @@ class InFolder:
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        try:
-            return is_path(checkpoint_id) and locate(checkpoint_id) is not None
-        except ValueError:
-            return False
+        return is_path(checkpoint_id) and is_known(checkpoint_id)
 
     @property
     def checkpoint_id(self) -> str | None:
@@ -41,7 +41,7 @@ class InFolder:
     def _folder(self) -> Location:
         if self._path is None:
             raise ValueError("no folder was given, neither here nor as checkpoint_id=")
-        self._location = self._location or locate(self._path)
+        self._location = self._location or locate(self._path, self._storage_options)
         return self._location
 
 

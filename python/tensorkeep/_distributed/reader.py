@@ -20,9 +20,9 @@ from tensorkeep._distributed.metadata import check_coverage, read_metadata
 from tensorkeep._distributed.tied_reads import check_ties
 from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._frameworks.views import is_torch
-from tensorkeep._native import ItemReader, OpenedFile, TensorView, check_dcp_not_replaced
+from tensorkeep._native import ItemReader, OpenedFile, ReadAhead, TensorView, check_dcp_not_replaced
 from tensorkeep._operations.filling import copy_into
-from tensorkeep._operations.locations import Path
+from tensorkeep._operations.locations import Path, StorageOptions
 from tensorkeep._operations.reading import access_for
 from tensorkeep._operations.saving import Saver
 from tensorkeep._operations.subclasses import is_wrapper, part_of
@@ -40,7 +40,8 @@ class Reader(InFolder, StorageReader):
     """Reads only what this rank needs, and checks it.
 
     It builds what is in `trusted`, torch's safe globals and the destination's tensor subclasses.
-    `key` and `registry` are for transformed items. `verify` is as for `tensorkeep.open`.
+    `key` and `registry` are for transformed items. `verify` and `storage_options` are as for
+    `tensorkeep.open`.
     """
 
     __module__ = "tensorkeep.distributed"
@@ -53,9 +54,12 @@ class Reader(InFolder, StorageReader):
         registry: Any = None,
         trusted: Trusted = (),
         verify: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__(path)
-        self._access = access_for(key, registry)
+        super().__init__(path, storage_options)
+        # A bad key is an error now. The native form of a good one cannot be pickled.
+        access_for(key, registry)
+        self._key, self._registry = key, registry
         self._trusted = Trust.of(trusted)
         self._verify = verify
         self._metadata = Metadata({})
@@ -102,7 +106,7 @@ class Reader(InFolder, StorageReader):
             check_dcp_not_replaced(self._folder, self._fingerprint)
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
-        items = ItemReader(self._folder, self._access)
+        items = ItemReader(self._folder, access_for(self._key, self._registry))
         trust = self._trusted.with_safe_globals()
         objects, slices = [], []
         for request in plan.items:
@@ -170,8 +174,9 @@ class Reader(InFolder, StorageReader):
         pairs = [(view, target) for (_, view), target in zip(batch, targets, strict=True)]
         loader = TensorLoader("torch", self._verify, name_storage=names.get)
         copy_into([pair for pair in pairs if not is_wrapper(pair[1])], loader)
-        for view, target in pairs:
-            if is_wrapper(target):
+        wrapped = [pair for pair in pairs if is_wrapper(pair[1])]
+        with ReadAhead([view for view, _ in wrapped]):
+            for view, target in wrapped:
                 target.copy_(loader.load([view])[0])
         for (request, _), target in zip(batch, targets, strict=True):
             planner.commit_tensor(request, target)

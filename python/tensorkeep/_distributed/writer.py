@@ -25,7 +25,7 @@ from tensorkeep._frameworks.views import is_torch, view_of
 from tensorkeep._native import DcpSave, ItemDraft, Progress, TensorView
 from tensorkeep._operations import dcp_saves, dcp_structure
 from tensorkeep._operations.dcp_structure import Notes
-from tensorkeep._operations.locations import Path
+from tensorkeep._operations.locations import Path, StorageOptions
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep.metrics._library import report, report_compression, report_transfer
@@ -49,14 +49,20 @@ class Writer(InFolder, StorageWriter):
     """Writes a checkpoint that stock torch reads, and replaces an old one whole or not at all.
 
     Each item passes through `transforms`. `durable=False` does not wait for the disk.
+    `storage_options` has the credentials and settings for a URL.
     """
 
     __module__ = "tensorkeep.distributed"
 
     def __init__(
-        self, path: Path | None = None, *, transforms: Sequence[Any] = (), durable: bool = True
+        self,
+        path: Path | None = None,
+        *,
+        transforms: Sequence[Any] = (),
+        durable: bool = True,
+        storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__(path)
+        super().__init__(path, storage_options)
         self._items = dcp_saves.ItemWriter(transforms, durable)
         self._rank = 0
         self._is_coordinator = True

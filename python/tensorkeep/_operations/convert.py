@@ -9,6 +9,7 @@ from typing import Any
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import Progress
 from tensorkeep._operations.files import Source, Target
+from tensorkeep._operations.locations import OptionsOfTwo, locate_both
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling import sharded_tensors
@@ -32,6 +33,7 @@ def convert(
     registry: Any = None,
     trusted: Trusted = (),
     numpy_as: str = "numpy",
+    storage_options: OptionsOfTwo = None,
     _progress: Progress | None = None,
     **save_options: Any,
 ) -> None:
@@ -40,10 +42,11 @@ def convert(
     `select` keeps the tensors whose dotted name, or the start of it, matches a glob pattern; it may
     also be a function of the name. With `select` or `drop_non_tensors` the result is a flat dict of
     tensors. The other options are those of `open` and `save`: `key` opens the source, and only
-    `transforms` encrypt the target.
+    `transforms` encrypt the target. `storage_options` may be a pair, for the source and the target.
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
+    source, target = locate_both(source, target, storage_options)
     with Checkpoint(source, key=key, registry=registry, trusted=trusted) as checkpoint:
         if save_options.get("metadata") is None:
             save_options["metadata"] = checkpoint.metadata

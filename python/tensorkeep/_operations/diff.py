@@ -15,6 +15,7 @@ from tensorkeep._native import Progress, TensorView
 from tensorkeep._operations import folders
 from tensorkeep._operations.essence import Essences, kind_of
 from tensorkeep._operations.files import Source
+from tensorkeep._operations.locations import OptionsOfTwo, locate_both
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
@@ -69,6 +70,7 @@ def diff(
     b: Source,
     *,
     key: bytes | tuple[bytes | None, bytes | None] | None = None,
+    storage_options: OptionsOfTwo = None,
     **open_options: Any,
 ) -> Diff:
     """Compares tensors and other values by dotted name, across formats and in bounded memory.
@@ -78,9 +80,9 @@ def diff(
     unless one side is a flat table of tensors.
     Objects are compared as they were saved, and none is built. Of a folder, only the
     checkpoint that `open` gives is compared, and a warning names the others. `key` may be a pair
-    with one for each side, and `None` for a side that is not encrypted.
+    with one for each side, and `None` for a side that is not encrypted. So may `storage_options`.
     """
-    found = compare(a, b, key, Progress(), open_options)
+    found = compare(*locate_both(a, b, storage_options), key, Progress(), open_options)
     if isinstance(found, FolderDiff):
         warn(printable(f"diff did not compare {first_few(list(found.left_out), ', ')}"))
     return found
@@ -101,7 +103,10 @@ def compare(a: Source, b: Source, key: Any, progress: Progress, options: dict[st
         shared = [name for name in left.values if name in right.values]
         tensors = (left.values[name] for name in shared)
         progress.expect(sum(value.nbytes for value in tensors if isinstance(value, LazyTensor)))
-        with naming_errors([first._parts[1], second._parts[1]]):
+        distant = (
+            _views_to_compare(left, right, shared) if first._is_remote or second._is_remote else ()
+        )
+        with naming_errors([first._parts[1], second._parts[1]]), _native.ReadAhead(*distant):
             verified: set[int | None] = set()
             changes = {name: _compare(left, right, name, verified, progress) for name in shared}
             for name, note in () if is_flat else _changes_of_form(left, right, is_whole):
@@ -172,6 +177,13 @@ class _Side:
         for key in contents.keys_of(node):
             found.setdefault(names.key_text(key), {})[self.essences.digest(key)] = key
         return found
+
+
+def _views_to_compare(left: _Side, right: _Side, shared: list[str]) -> list[Sequence[TensorView]]:
+    """Each side's views, in the order in which they will be read."""
+    views = ((flat.dense_view(left.values[n]), flat.dense_view(right.values[n])) for n in shared)
+    pairs = [(a, b) for a, b in views if a is not None and b is not None and a.shape == b.shape]
+    return list(zip(*pairs, strict=True))
 
 
 def _is_empty(node: Any) -> bool:

@@ -11,8 +11,8 @@ from typing import IO, Any
 from tensorkeep import _forks
 from tensorkeep._errors import CorruptCheckpointError
 from tensorkeep._file_objects import check_binary
-from tensorkeep._native import Access, Location, OpenedFile
-from tensorkeep._operations.locations import Path, is_path, locate
+from tensorkeep._native import Access, OpenedFile
+from tensorkeep._operations.locations import Path, is_path, locate, shown
 
 Source = Path | bytes | bytearray | memoryview | IO[bytes]
 Target = Path | IO[bytes]
@@ -20,9 +20,9 @@ Target = Path | IO[bytes]
 
 def name_of(source: Any) -> str:
     if is_path(source):
-        return str(source) if isinstance(source, Location) else os.fsdecode(source)
+        return shown(source)
     name = getattr(source, "name", None) or getattr(source, "path", None)
-    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+    return shown(name) if isinstance(name, str) else f"<{type(source).__name__}>"
 
 
 def open_native(source: Source, access: Access) -> tuple[OpenedFile, FileReader | None]:

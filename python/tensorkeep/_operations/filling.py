@@ -75,7 +75,7 @@ def _copy_in_blocks(view: TensorView, target: Any, loader: TensorLoader) -> None
 
 
 def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
-    direct, on_cuda = [], []
+    direct, on_cuda, gapped = [], [], []
     for value, target in pairs:
         view: Any = flat.dense_view(value)
         is_on_host = target.is_cpu if is_torch(target) else is_numpy(target)
@@ -84,7 +84,15 @@ def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
         elif request := _as_contiguous(view, target):
             direct.append(request)
         else:
-            _copy_in_blocks(view.arrange(list(range(target.ndim))), target, loader)
+            gapped.append((view.arrange(list(range(target.ndim))), target))
+    # A larger one is read twice, and each of its reads fetches ahead for itself.
+    small = [(view, target) for view, target in gapped if view.nbytes() <= _BLOCK_SIZE]
+    with _native.ReadAhead([view for view, _ in small]):
+        for view, target in small:
+            _copy_in_blocks(view, target, loader)
+    for view, target in gapped:
+        if view.nbytes() > _BLOCK_SIZE:
+            _copy_in_blocks(view, target, loader)
     if tensors := [target for _, target in pairs if is_torch(target) and not target.is_inference()]:
         import torch
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorkeep._errors import MismatchError, first_few, printable, warn
 from tensorkeep._frameworks.placing import request_for
 from tensorkeep._frameworks.views import is_array, is_jax, is_module, is_storage, is_torch, view_of
+from tensorkeep._native import ReadAhead
 from tensorkeep._operations import live_state, subclasses, ties
 from tensorkeep._operations.files import Source
 from tensorkeep._operations.filling import copy_into
@@ -17,7 +18,7 @@ from tensorkeep._operations.state_loading import state_for
 from tensorkeep._operations.verify import verify_opened
 from tensorkeep._pickling import unbuilt
 from tensorkeep._storage import cuda
-from tensorkeep._values import flat, names
+from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.trees import is_stateful, to_torch_throughout
 
@@ -92,8 +93,10 @@ def load_into(
             elif not _loads_itself(target):
                 (by_torch if subclasses.shards_of(value) else direct).append((value, target))
         copy_into(direct, loader)
-        for value, target in by_torch:
-            _tensor_of(target).detach().copy_(_in_torch(value, None, True).detach())
+        inner = contents.lazy_tensors([value for value, _ in by_torch if checkpoint._is_remote])
+        with ReadAhead([tensor._view for tensor in inner.values()]):
+            for value, target in by_torch:
+                _tensor_of(target).detach().copy_(_in_torch(value, None, True).detach())
         _warn_of_unbuilt(checkpoint, [value for value, target in pairs if _loads_itself(target)])
         _load_indirect([pair for pair in pairs if isinstance(pair[1], _Indirect)], was_flattened)
         for value, target in pairs:

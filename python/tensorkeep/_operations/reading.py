@@ -10,17 +10,17 @@ from typing import Any, Literal, Self
 from tensorkeep._errors import CheckpointError
 from tensorkeep._forks import cached_property, without_collection
 from tensorkeep._frameworks.placing import Place, place_for
-from tensorkeep._native import Access, OpenedFile
+from tensorkeep._native import Access, Location, OpenedFile
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.files import Source, name_of, open_native
-from tensorkeep._operations.locations import Path, locate
+from tensorkeep._operations.locations import Path, StorageOptions, locate, locate_if_url
 from tensorkeep._pickling import unbuilt
 from tensorkeep._pickling.builder import Builder
 from tensorkeep._pickling.trust import NO_TRUST, Trust, Trusted
 from tensorkeep._values import contents
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.tensor_loader import TensorLoader, float_dtype
-from tensorkeep.metrics._library import report_if_checksum
+from tensorkeep.metrics._library import report_if_checksum, report_requests
 
 # What a load does about objects that it leaves unbuilt.
 UnbuiltPolicy = Literal["allow", "warn inside objects", "warn", "refuse"]
@@ -40,12 +40,15 @@ class Checkpoint:
         registry: Any = None,
         trusted: Trusted = (),
         verify: bool | None = None,
+        storage_options: StorageOptions = None,
         _place: Place | None = None,
         _unbuilt: UnbuiltPolicy = "allow",
     ) -> None:
         loader = TensorLoader(framework, verify, _place)
         self._trusted = Trust.of(trusted)
         self._unbuilt = _unbuilt
+        source = locate_if_url(source, storage_options)
+        self._is_remote = isinstance(source, Location) and not source.is_local
         self._name = name_of(source)
         with self._blaming():
             opened, self._reader = open_native(source, access_for(key, registry))
@@ -81,6 +84,7 @@ class Checkpoint:
 
     def _load(self, dtype: Any = None, mmap: bool = False) -> Any:
         opened, loader = self._parts
+        mmap = mmap and not self._is_remote
         with self._blaming(), watching_overflow(cast := float_dtype(dtype), self._lazy_tensors):
             tree = self._build(
                 loader.load(opened.views(), cast=cast, whole_storages=True, mmap=mmap)
@@ -111,11 +115,16 @@ class Checkpoint:
             error.file = error.file or self._name
             report_if_checksum(error)
             raise
+        finally:
+            if self._is_remote:
+                report_requests()
 
     def close(self) -> None:
         self._open = self._reader = None
         vars(self).pop("tree", None)
         vars(self).pop("tensors", None)
+        if self._is_remote:
+            report_requests()
 
     def __enter__(self) -> Self:
         return self
@@ -163,14 +172,16 @@ def open(
     registry: Any = None,
     trusted: Trusted = (),
     verify: bool | None = None,
+    storage_options: StorageOptions = None,
 ) -> Checkpoint:
-    """Opens a path, a folder, bytes or a binary file object, without reading its tensors.
+    """Opens a path, a URL, a folder, bytes or a binary file object, without reading its tensors.
 
     The format is told from the content, and no code that the file names is run: only the classes,
     functions and packages in `trusted` are used, or with `"all"` whatever pickle would.
     `verify=True` checks a whole record even when a slice of it is read, and
     `verify=False` checks nothing. `key` opens an encrypted checkpoint and refuses any other;
-    `registry` supplies the transforms that are not built in.
+    `registry` supplies the transforms that are not built in. `storage_options` has the credentials
+    and settings for a URL.
     """
     trust = Trust.of(trusted)
     return Checkpoint(
@@ -180,6 +191,7 @@ def open(
         registry=registry,
         trusted=trust,
         verify=verify,
+        storage_options=storage_options,
         _unbuilt="warn inside objects" if trust else "allow",
     )
 
@@ -198,12 +210,13 @@ def load(
     mmap: bool = False,
     verify: bool | None = None,
     device: Any = None,
+    storage_options: StorageOptions = None,
     **open_options: Any,
 ) -> Any:
     """The saved object, with its tensors read and their checksums checked in the same pass.
 
     `dtype` casts the real floating-point tensors. `mmap=True` maps the file copy-on-write instead
-    of reading it, and then checks checksums only with `verify=True`. With
+    of reading it, and then checks checksums only with `verify=True`; a URL is read anyway. With
     `framework="torch"`, `device` says where the tensors go; to CUDA they stream as they are read.
     """
     for name in open_options.keys() & {"map_location", "weights_only", "pickle_module"}:
@@ -213,6 +226,7 @@ def load(
         source,
         framework=framework,
         verify=verify,
+        storage_options=storage_options,
         _place=place,
         _unbuilt="warn inside objects",
         **open_options,
@@ -225,6 +239,7 @@ def load_distributed_checkpoint(folder: Path, **options: Any) -> Any:
 
     Takes the options of `load`.
     """
+    folder = locate_if_url(folder, options.pop("storage_options", None))
     if locate(folder).kind() == "file":
         raise NotADirectoryError(
             f"a distributed checkpoint is a folder, and {name_of(folder)!r} is a file"

@@ -20,6 +20,7 @@ from tensorkeep._operations import folders
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
 from tensorkeep._operations.formats import FORMATS
+from tensorkeep._operations.locations import StorageOptions, locate_if_url
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling.trust import Trusted
 from tensorkeep.metrics._library import report_if_checksum
@@ -72,6 +73,7 @@ def verify(
     key: bytes | None = None,
     registry: Any = None,
     trusted: Trusted = (),
+    storage_options: StorageOptions = None,
     _progress: Progress | None = None,
 ) -> VerifyReport:
     """Reads all of a checkpoint in bounded memory, and checks its structure and its checksums.
@@ -79,6 +81,7 @@ def verify(
     Raises `CorruptCheckpointError`, whose `damaged` maps each damaged tensor's name to the cause.
     Of a folder, every checkpoint in it and below it is checked, and the report gives their totals.
     """
+    source = locate_if_url(source, storage_options)
 
     def check(part: Source) -> VerifyReport:
         with Checkpoint(part, key=key, registry=registry, trusted=trusted) as checkpoint:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import time
 
+from tensorkeep import _forks, _native
 from tensorkeep._errors import ChecksumError
 from tensorkeep.metrics import api
 
 GROUP = "tensorkeep"
 
+# In the order of `_native.remote_counts()`.
+_REMOTE_NAMES = ("requests.count", "retries.count", "received.bytes", "sent.bytes")
+
 _failed_handlers: set[type] = set()
+_counting = _forks.ProcessLock()
+# The counts at the last report, by fork generation: a child counts from zero.
+_counted: dict[int, tuple[int, ...]] = {}
 
 
 def is_wanted() -> bool:
@@ -18,6 +25,8 @@ def is_wanted() -> bool:
 
 def report(name: str, value: float) -> None:
     """Reports a value. A handler's error is not raised, but logged the first time."""
+    if name == "save.failure":
+        report_requests()
     if not is_wanted():
         return
     try:
@@ -40,6 +49,19 @@ def report_since(name: str, start: float) -> None:
 def report_transfer(operation: str, nbytes: int, start: float) -> None:
     report_since(f"{operation}.duration.ms", start)
     report(f"{operation}.bytes", nbytes)
+    report_requests()
+
+
+def report_requests() -> None:
+    """Reports this process's traffic with servers since the last call, if there was any."""
+    if not any(_native.remote_counts()):
+        return
+    with _counting.of_this_process():
+        before = _counted.get(_forks.generation(), (0, 0, 0, 0))
+        now = _counted[_forks.generation()] = _native.remote_counts()
+    for name, count, earlier in zip(_REMOTE_NAMES, now, before, strict=True):
+        if count > earlier:
+            report(f"remote.{name}", count - earlier)
 
 
 def report_compression(nbytes: int, stored: int | None) -> None:
