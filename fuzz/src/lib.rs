@@ -60,7 +60,13 @@ fn use_all(checkpoint: Checkpoint) -> Result<()> {
     let progress = Progress::default();
     bulk::verify(&checkpoint.storages(), &progress)?;
     for entry in entries {
-        _ = bulk::compare(&entry.tensor, &entry.tensor, Verify::Always, &progress);
+        _ = bulk::compare(
+            &entry.tensor,
+            &entry.tensor,
+            None,
+            Verify::Always,
+            &progress,
+        );
     }
     let plan = Plan::new(entries, Some(DType::Float16), Keep::WholeStorages)?;
     let requests: Vec<_> = plan
