@@ -109,7 +109,7 @@ impl Unfinished {
                 .is_ok_and(|age| age > SILENCE_OF_THE_DEAD),
             found => found.is_ok(),
         };
-        is_old(folder.join(&self.to_string())) && written.into_iter().all(is_old)
+        is_old(folder.join(self.to_string())) && written.into_iter().all(is_old)
     }
 }
 

@@ -98,7 +98,7 @@ impl LocalStore {
     fn try_renaming_a_folder(&self, parent: &Path) -> Result<bool> {
         let parent = Location::new(Arc::new(self.clone()), parent);
         let hidden =
-            || Ok::<_, Error>(parent.join(&Unfinished::new(Purpose::Staging, "")?.to_string()));
+            || Ok::<_, Error>(parent.join(Unfinished::new(Purpose::Staging, "")?.to_string()));
         let (before, after) = (hidden()?, hidden()?);
         let options = Create {
             naming: Naming::Fresh,

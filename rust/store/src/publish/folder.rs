@@ -49,7 +49,7 @@ impl NewFolder {
     pub fn location(&self) -> Location {
         match &self.unfinished {
             Some(name) if name.purpose == Purpose::Staging => {
-                self.target.parent().join(&name.to_string())
+                self.target.parent().join(name.to_string())
             }
             _ => self.target.clone(),
         }
@@ -65,7 +65,7 @@ impl NewFolder {
                 parent.sync_folder()?;
             }
             // A marker beside a committed folder means nothing, so it may stay.
-            Some(marker) => _ = parent.join(&marker.to_string()).remove(),
+            Some(marker) => _ = parent.join(marker.to_string()).remove(),
         }
         self.unfinished = None;
         Ok(())
@@ -143,7 +143,7 @@ fn settle(parent: &Location, marker: &Unfinished, set: &dyn FileSet) -> Result<(
             folder.sync_folder()?;
         }
     }
-    parent.join(&marker.to_string()).remove()
+    parent.join(marker.to_string()).remove()
 }
 
 fn folder_markers(entries: &[Listed]) -> impl Iterator<Item = Unfinished> {

@@ -221,7 +221,7 @@ pub(super) fn write_marker(folder: &Location, marker: &Unfinished) -> Result<()>
         durable: false,
         like: None,
     };
-    let file = folder.join(&marker.to_string());
+    let file = folder.join(marker.to_string());
     let upload = file.store().create(file.path(), &options);
     let outcome = upload.and_then(|upload| upload.commit(Condition::Anything));
     // The marker's name means nothing to the user.
