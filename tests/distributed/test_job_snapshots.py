@@ -59,7 +59,7 @@ def extra_memory(work):
 
 def save_without_a_copy(_rank, folder):
     state = mixed(1, count := 24 * MEBIBYTE)
-    for transforms in ([], [Lz4()]):
+    for transforms in ([Lz4()], []):
         options = {"snapshot": "none", "keep": 1, "transforms": transforms}
         with tk.Checkpointer(folder, **options) as checkpoints:
             # A copy of any one array would take 96 MiB.
