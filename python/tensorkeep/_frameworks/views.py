@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from tensorkeep import _native
+from tensorkeep._frameworks import jax_arrays
 from tensorkeep._native import TensorView
 from tensorkeep._storage import cuda
 
@@ -90,9 +91,7 @@ def view_of(value: Any, keep_role: bool = False) -> Any:
     if is_numpy(value):
         return None if is_instance(value, "numpy.ma", "MaskedArray") else _numpy_view(value)
     if is_jax(value):
-        import numpy as np
-
-        return _numpy_view(np.asarray(value))
+        return _numpy_view(jax_arrays.on_host(value))
     if cuda.is_foreign(value) and (found := cuda.locate(value)):
         return TensorView(*found, location=str(found.memory.device))
     return _storage_view(value, keep_role) if is_storage(value) else None

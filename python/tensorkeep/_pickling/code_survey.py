@@ -79,6 +79,8 @@ class _Surveyor(CodeRecorder):
     """Passes over tensor data, and over whatever cannot be saved."""
 
     def reduce(self, value: Any, in_object: bool) -> TensorView | Name | Recipe:
+        if views.is_jax(value):
+            return "builtins", "None"
         is_dense = views.is_array(value) and type(value).__name__ in ("Tensor", "ndarray")
         if not is_dense or getattr(value, "__dict__", None) or value.dtype == object:
             with contextlib.suppress(Exception):

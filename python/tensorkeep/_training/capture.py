@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep._frameworks import generators, views
+from tensorkeep._frameworks import generators, jax_arrays, views
 from tensorkeep._native import TensorView
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.reducer import Name, Recipe
+from tensorkeep._training import pytree_saving
 from tensorkeep._values import names
 from tensorkeep._values.opaque import Opaque
 from tensorkeep._values.trees import is_stateful
@@ -103,6 +105,8 @@ def capture(state: Mapping[Any, Any], reducer: TypeRecorder) -> dict[Any, Any]:
     if OWN_ENTRY in state:
         raise ValueError(f"the key {OWN_ENTRY!r} is reserved")
     tree = {key: names.fold(value, None, _captured) for key, value in state.items()}
+    if sys.modules.get("jax"):
+        tree = pytree_saving.by_leaves(tree)
     # Last, since a loader's `state_dict` may draw a seed, and the reducer must have seen all else.
     tree[OWN_ENTRY] = {"generators": generators.capture_globals(), "types": reducer}
     return tree
@@ -112,18 +116,26 @@ class TypeRecorder(CodeRecorder):
     """Notes which library each array is from, since all are stored as tensors.
 
     Met in the tree, it saves its notes: the framework to build the tree for, the arrays that are
-    from another one (as references to the same objects), and the `Opaque` records' names.
+    from another one (as references to the same objects), the `Opaque` records' names, and what
+    JAX's arrays have beyond their values.
     """
 
     def __init__(self) -> None:
         super().__init__(keep_numpy=False, keep_storages=True)
         self._arrays: dict[str, list[Any]] = {"numpy": [], "jax": []}
+        self._jax_traits: list[tuple[Any, jax_arrays.Trait]] = []
         self._has_torch_values = False
         self._opaque: set[str] = set()
 
     def reduce(self, value: Any, in_object: bool) -> TensorView | Name | Recipe:
         if value is self:
             return Recipe(OrderedDict, (), entries=list(self._notes().items()), is_container=True)
+        if views.is_jax(value):
+            self._arrays["jax"].append(value)
+            plain, trait = jax_arrays.split(value)
+            if trait:
+                self._jax_traits.append((value, trait))
+            return super().reduce(plain, in_object=False)
         if views.is_numpy(value) and not value.dtype.isnative:
             # A tensor has no byte order to remember.
             in_object = True
@@ -132,8 +144,6 @@ class TypeRecorder(CodeRecorder):
             self._has_torch_values = True
         elif isinstance(value, Opaque):
             self._opaque.add(value._maker)
-        elif views.is_jax(value):
-            self._arrays["jax"].append(value)
         elif isinstance(reduced, TensorView) and not isinstance(value, TensorView):
             self._arrays["numpy"].append(value)
         return reduced
@@ -141,4 +151,5 @@ class TypeRecorder(CodeRecorder):
     def _notes(self) -> dict[str, Any]:
         usual = "torch" if self._has_torch_values else "jax" if self._arrays["jax"] else "numpy"
         others = {name: found for name, found in self._arrays.items() if found and name != usual}
-        return {"framework": usual, "arrays": others, "opaque": sorted(self._opaque)}
+        notes = {"framework": usual, "arrays": others, "opaque": sorted(self._opaque)}
+        return notes | ({"jax": self._jax_traits} if self._jax_traits else {})

@@ -13,6 +13,7 @@ from tensorkeep._errors import (
     IncompatibleError,
     UnsupportedFormatError,
 )
+from tensorkeep._frameworks import jax_arrays
 from tensorkeep._frameworks.views import is_numpy
 from tensorkeep._operations.reading import Checkpoint, build_tree
 from tensorkeep._pickling import unbuilt
@@ -86,6 +87,10 @@ def _typed_tree(checkpoint: Checkpoint, lazily: bool) -> tuple[Any, Builder]:
     unusual = {id(leaf._view): name for name, found in notes["arrays"].items() for leaf in found}
     frameworks = [unusual.get(id(view), notes["framework"]) for view in views]
     postponed = _storages_of_plain_tensors(outline) if lazily else set()
+    traits = {id(leaf._view): trait for leaf, trait in notes.get("jax", ())}
+    if "jax" in frameworks:
+        # A restore looks for pytrees only once JAX is imported.
+        import jax  # noqa: F401
 
     leaves: list[Any] = [None] * len(views)
     for framework in set(frameworks):
@@ -94,13 +99,14 @@ def _typed_tree(checkpoint: Checkpoint, lazily: bool) -> tuple[Any, Builder]:
             if frameworks[row] != framework:
                 continue
             is_array = framework == "torch" or numpy_dtype(view.dtype) is not None
-            if view.storage_id in postponed and is_array:
+            if view.storage_id in postponed and is_array and id(view) not in traits:
                 leaves[row] = LazyTensor._of(view, own_loader)
             else:
                 needed.append(row)
         loaded = own_loader.load([views[row] for row in needed], whole_storages=True)
         for row, leaf in zip(needed, loaded, strict=True):
-            leaves[row] = leaf
+            trait = traits.get(id(views[row]))
+            leaves[row] = jax_arrays.join(leaf, trait) if trait else leaf
 
     builder = Builder(opened, loader.as_framework(notes["framework"]), checkpoint._trusted)
     try:

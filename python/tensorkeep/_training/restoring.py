@@ -11,6 +11,7 @@ from tensorkeep._forks import without_collection
 from tensorkeep._frameworks.generators import restore_globals
 from tensorkeep._training import file_reading
 from tensorkeep._training.file_reading import Contents
+from tensorkeep._training.pytree_fitting import Fitting
 from tensorkeep._training.restore import Restoration
 from tensorkeep.metrics._library import report_if_checksum
 
@@ -35,17 +36,25 @@ class Plan:
     """A restore that has passed every check and has changed nothing yet."""
 
     def __init__(
-        self, name: str, restoration: Restoration, generators: dict[str, Any], warning: str | None
+        self,
+        name: str,
+        restoration: Restoration,
+        generators: dict[str, Any],
+        warning: str | None,
+        fitting: Fitting | None,
     ) -> None:
         self._name = name
         self._restoration = restoration
         self._generators = generators
         self._warning = warning
+        self._fitting = fitting
 
     def apply(self) -> None:
         """Changes the state and the global generators."""
         if self._warning:
             warn(self._warning)
+        if self._fitting:
+            self._fitting.apply()
         try:
             self._restoration.apply()
         except CheckpointError as error:
@@ -86,14 +95,18 @@ def prepare(
             contents = Contents(1, *file_reading.read(source, lazily=True, **options), [], [], [])
         warning = _check_world_size(contents, ranks.size, strict, generators)
         own_states = templates.state_dicts if templates else {}
-        restoration = Restoration(state, contents.entries, strict, own_states, contents.left_out)
+        entries, fitting = contents.entries, None
+        if sys.modules.get("jax"):
+            fitting = Fitting(state, entries, strict, options.get("trusted", ()))
+            entries = fitting.entries
+        restoration = Restoration(state, entries, strict, own_states, contents.left_out)
     except CheckpointError as error:
         error.file = error.file or name
         report_if_checksum(error)
         raise
     subject = printable(name) if step is None else f"step {step}"
     saved_generators = contents.generators if generators else {}
-    return Plan(name, restoration, saved_generators, warning and f"{subject} {warning}")
+    return Plan(name, restoration, saved_generators, warning and f"{subject} {warning}", fitting)
 
 
 def _is_whole_group(ranks: Ranks) -> bool:
