@@ -54,11 +54,12 @@ pub fn entries(run: &Location) -> Result<Vec<Listed>> {
     Ok(entries)
 }
 
-/// A folder of other files may share a step's name. An empty one may have been a step.
+/// A folder of other files may share a step's name. An empty one on a disk may have been a step.
+/// In a bucket it is the trace of a removed one, which some servers list for a while.
 pub fn may_be_step(folder: &Location) -> Result<bool> {
     let names = folder.names()?;
     let is_ours = |name: &String| name == DcpFiles.commit_name() || DcpFiles.is_part(name);
-    Ok(names.is_empty() || names.iter().any(is_ours))
+    Ok((names.is_empty() && folder.store().is_local()) || names.iter().any(is_ours))
 }
 
 /// Saves `draft` durably as `step`, and only then removes the `obsolete` steps beside it.

@@ -143,6 +143,7 @@ impl Location {
             fill(&*upload)?;
             interrupt::check()?;
             if options.naming != Naming::Fresh {
+                upload.finish_sending()?;
                 self.confirm_lease()?;
             }
             upload.commit(only_if.clone())

@@ -76,6 +76,12 @@ pub trait Store: Send + Sync {
 
 /// A file that is being written. Dropping it abandons the file.
 pub trait Upload: Sink + Send {
+    /// Waits until all that was written has reached the store, so that the commit itself is brief.
+    /// Nothing may be written after it.
+    fn finish_sending(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Fails with [`ErrorKind::Conflict`](crate::ErrorKind::Conflict) if the condition does not hold.
     fn commit(self: Box<Self>, only_if: Condition) -> Result<()>;
 }

@@ -5,6 +5,7 @@
 //! short is retried too. No redirect is followed here.
 
 mod connections;
+mod listing;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -70,6 +71,7 @@ impl Transport {
         });
         let is_content = request.extensions().get::<ForContent>().is_some();
         let is_ranged = request.headers().contains_key(RANGE);
+        let is_listing = url.query_pairs().any(|(name, _)| name == "list-type");
         let mut reply = self.exchange(url, request).await.map_err(failed)?;
         self.has_had_reply.store(true, Relaxed);
         let (status, headers) = (reply.status(), std::mem::take(reply.headers_mut()));
@@ -81,7 +83,10 @@ impl Transport {
             let frames = StreamBody::new(content.map_ok(http_body::Frame::data));
             (HttpResponseBody::new(frames), status)
         } else {
-            let body = whole(content).await?;
+            let mut body = whole(content).await?;
+            if is_listing {
+                body = listing::without_odd_keys(body);
+            }
             let shown = note_answer(status, &headers, &body);
             (body.into(), shown)
         };

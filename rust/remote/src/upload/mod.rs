@@ -112,14 +112,22 @@ impl Sink for BucketUpload {
 }
 
 impl Upload for BucketUpload {
+    fn finish_sending(&self) -> Result<()> {
+        let mut state = self.state();
+        if state.multipart.is_some() && !state.part.is_empty() {
+            self.send_part(&mut state)?;
+        }
+        state.multipart.iter().try_for_each(multipart::drain)
+    }
+
     fn commit(self: Box<Self>, only_if: Condition) -> Result<()> {
+        self.finish_sending()?;
         let mut state = self.state();
         if state.multipart.is_none() {
             let (session, target) = (self.client.session()?, self.target.clone());
             let payload = state.part.drain(..).collect();
             return runtime::wait_for(async move { target.put(&session, payload, only_if).await })?;
         }
-        self.send_part(&mut state)?;
         let mut multipart = state.multipart.iter();
         multipart.try_for_each(|multipart| multipart::commit(multipart, &only_if))
     }

@@ -84,7 +84,19 @@ pub fn send(multipart: &Local<Multipart>, part: PutPayload) -> Result<()> {
     let size = part.content_length();
     multipart.get()?.under_way.fetch_add(size, SeqCst);
     let has_ended = multipart.get()?.commands.send(Command::Send(part)).is_err();
-    while has_ended || multipart.get()?.under_way.load(SeqCst) > MAX_UNDER_WAY.max(size) {
+    wait_while(multipart, |under_way| {
+        has_ended || under_way > MAX_UNDER_WAY.max(size)
+    })
+}
+
+/// Returns once every part has arrived.
+pub fn drain(multipart: &Local<Multipart>) -> Result<()> {
+    wait_while(multipart, |under_way| under_way > 0)
+}
+
+/// `must_wait` is given the bytes that are under way. The upload's end cuts the wait short.
+fn wait_while(multipart: &Local<Multipart>, must_wait: impl Fn(usize) -> bool) -> Result<()> {
+    while must_wait(multipart.get()?.under_way.load(SeqCst)) {
         if let Some(outcome) = multipart.get()?.outcome(POLL) {
             return outcome;
         }
@@ -96,12 +108,7 @@ pub fn send(multipart: &Local<Multipart>, part: PutPayload) -> Result<()> {
 pub fn commit(multipart: &Local<Multipart>, only_if: &Condition) -> Result<()> {
     // If the upload has ended already, its outcome says why.
     _ = (multipart.get()?.commands).send(Command::Commit(only_if.clone()));
-    loop {
-        if let Some(outcome) = multipart.get()?.outcome(POLL) {
-            return outcome;
-        }
-        interrupt::check()?;
-    }
+    wait_while(multipart, |_| true)
 }
 
 impl Drop for Multipart {

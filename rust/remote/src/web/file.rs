@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderValue};
 use object_store::client::{HttpError, HttpRequest, HttpResponse, HttpService};
 use object_store::http::HttpBuilder;
 use rustix::io::Errno;
-use tensorkeep_buffer::fork::PerProcess;
+use tensorkeep_buffer::fork::{OnceBox, PerProcess};
 use tensorkeep_store::{Result, Span};
 use url::Url;
 
@@ -25,8 +25,9 @@ type Reply = std::result::Result<HttpResponse, HttpError>;
 
 const MAX_REDIRECTS: usize = 10;
 
-/// Sees the headers of each reply that comes from the file's own origin.
-pub type Observer = Arc<dyn Fn(&HeaderMap) + Send + Sync>;
+/// Sees the headers of each reply that comes from the file's own origin. It may give the
+/// address that this version of the file has for good.
+pub type Observer = Arc<dyn Fn(&HeaderMap) -> Option<Url> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct WebFile {
@@ -35,6 +36,7 @@ pub struct WebFile {
     headers: HeaderMap,
     transport: Transport,
     observer: Option<Observer>,
+    permanent: Arc<OnceBox<Url>>,
     resolved: Arc<PerProcess<Option<Url>>>,
 }
 
@@ -45,6 +47,7 @@ impl WebFile {
             headers: headers.clone(),
             transport: transport.clone(),
             observer: None,
+            permanent: Arc::default(),
             resolved: Arc::default(),
         }
     }
@@ -75,8 +78,9 @@ impl WebFile {
                 request.headers_mut().extend(self.headers.clone());
             }
             let reply = self.transport.send(url.clone(), request).await?;
-            if let Some(observer) = self.observer.as_ref().filter(|_| is_own) {
-                observer(reply.headers());
+            let observer = self.observer.as_ref().filter(|_| is_own);
+            if let Some(permanent) = observer.and_then(|observer| observer(reply.headers())) {
+                _ = self.permanent.set(Box::new(permanent));
             }
             let location = reply.headers().get(LOCATION);
             let Some(location) = location.filter(|_| reply.status().is_redirection()) else {
@@ -100,15 +104,16 @@ impl WebFile {
 #[async_trait]
 impl HttpService for WebFile {
     async fn call(&self, request: HttpRequest) -> Reply {
-        let resolved = self.resolved.lock().clone().filter(|url| *url != self.url);
-        if let Some(url) = resolved {
+        let home = self.permanent.get().unwrap_or(&self.url);
+        let resolved = self.resolved.lock().clone();
+        if let Some(url) = resolved.filter(|url| *url != self.url && url != home) {
             let reply = self.follow(url, &request).await?;
             let has_expired = matches!(reply.status().as_u16(), 400 | 401 | 403 | 404 | 410);
             if !has_expired {
                 return Ok(with_missing_headers(reply));
             }
         }
-        let reply = self.follow(self.url.clone(), &request).await?;
+        let reply = self.follow(home.clone(), &request).await?;
         Ok(with_missing_headers(reply))
     }
 }

@@ -126,12 +126,17 @@ impl Site for Hub {
         if file.is_empty() {
             return Err(std::io::Error::from(Errno::ISDIR).into());
         }
-        let parts = self.repo_path().chain(["resolve", self.revision()]);
-        let url = extended(self.server.url.clone(), parts.chain(file));
-        let commit = self.commit.clone();
+        let repo = extended(self.server.url.clone(), self.repo_path());
+        let file: Vec<String> = file.into_iter().map(Into::into).collect();
+        let url_at = move |revision: &str| {
+            let parts = ["resolve", revision].into_iter();
+            extended(repo.clone(), parts.chain(file.iter().map(String::as_str)))
+        };
+        let (url, commit) = (url_at(self.revision()), self.commit.clone());
         let observe = move |headers: &HeaderMap| {
             let named = headers.get("x-repo-commit");
             pin(&commit, named.and_then(|value| value.to_str().ok()));
+            commit.get().map(|commit| url_at(commit))
         };
         let file = self.server.file(url).observed_by(Arc::new(observe));
         file.open(self.describe(path))

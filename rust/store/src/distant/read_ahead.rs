@@ -11,7 +11,7 @@ use std::sync::Arc;
 use tensorkeep_buffer::fork::PerProcess;
 
 use super::piece::Piece;
-use super::{DistantFile, Extent};
+use super::{DistantFile, Extent, unplanned};
 use crate::Result;
 
 /// Unwanted bytes up to this many are downloaded too, which is cheaper than another request.
@@ -58,9 +58,16 @@ struct Window {
 
 impl ReadAhead {
     /// For one operation. `extents` are in the order in which it reads them.
-    pub fn new(mut extents: Vec<Extent>) -> Result<Self> {
-        extents.retain(|(file, _)| !file.plans().iter().any(|plan| plan.is_overall));
+    pub fn new(extents: Vec<Extent>) -> Result<Self> {
         Self::start(extents, AHEAD, false)
+    }
+
+    /// For an operation that reads several series of extents in step. They share the memory.
+    pub fn side_by_side(mut series: Vec<Vec<Extent>>) -> Result<Vec<Self>> {
+        series.retain(|extents| !extents.is_empty());
+        let ahead = AHEAD / series.len().max(1) as u64;
+        let start = |extents| Self::start(extents, ahead, false);
+        series.into_iter().map(start).collect()
     }
 
     /// For a series of operations, beside `count` - 1 other series that share the memory.
@@ -68,7 +75,10 @@ impl ReadAhead {
         Self::start(extents, AHEAD / count.max(1) as u64, true)
     }
 
-    fn start(extents: Vec<Extent>, ahead: u64, is_overall: bool) -> Result<Self> {
+    fn start(mut extents: Vec<Extent>, ahead: u64, is_overall: bool) -> Result<Self> {
+        if !is_overall {
+            extents.retain(|(file, _)| !file.plans().iter().any(|plan| plan.is_overall));
+        }
         if extents.is_empty() {
             return Ok(Self::default());
         }
@@ -119,18 +129,21 @@ fn merged(extents: Vec<Extent>) -> Vec<Extent> {
 }
 
 /// Pieces are short at both ends of the line, so that all connections start and finish together.
+/// What opening the file has fetched of an extent's two ends gets steps of its own.
 fn cut(extents: Vec<Extent>) -> Vec<Step> {
     let total: u64 = extents.iter().map(|(_, r)| r.end - r.start).sum();
     let (mut steps, mut done, mut position) = (Vec::new(), 0, 0);
     for (file, mut rest) in extents {
+        let held_at = |offset| unplanned::find(&file, |held| held.contains(&offset));
+        let tail = held_at(rest.end.saturating_sub(1)).map_or(rest.end, |held| held.range.start);
         while !rest.is_empty() {
             let ideal = (done / 6).min((total - done) / 12);
             let ideal = ideal.clamp(MIN_PIECE, MAX_PIECE);
-            let left = rest.end - rest.start;
-            let len = if left < ideal + ideal / 4 {
-                left
-            } else {
-                ideal
+            let left = if rest.start < tail { tail } else { rest.end } - rest.start;
+            let len = match held_at(rest.start) {
+                Some(held) => held.range.end.min(rest.end) - rest.start,
+                None if left < ideal + ideal / 4 => left,
+                None => ideal,
             };
             steps.push(Step {
                 file: file.clone(),
@@ -185,7 +198,11 @@ impl Plan {
         }
         let unstarted = self.steps[window.first + window.pieces.len()..].iter();
         for step in unstarted.take_while(|step| step.position <= cursor + self.ahead) {
-            let piece = step.file.download(step.range.clone(), false)?;
+            let Step { file, range, .. } = step;
+            let held = unplanned::find(file, |held| {
+                held.start <= range.start && range.end <= held.end
+            });
+            let piece = held.map_or_else(|| file.download(range.clone(), false), Ok)?;
             window.pieces.push_back(piece);
         }
         Ok(())

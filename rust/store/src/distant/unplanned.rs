@@ -41,7 +41,7 @@ pub fn forget(file_id: usize) {
 }
 
 /// A failed piece is passed over, so that a later call tries again.
-fn find(file: &DistantFile, fits: impl Fn(&Range<u64>) -> bool) -> Option<Arc<Piece>> {
+pub fn find(file: &DistantFile, fits: impl Fn(&Range<u64>) -> bool) -> Option<Arc<Piece>> {
     let mut cache = CACHE.lock();
     let index = (cache.iter())
         .position(|(id, piece)| *id == file.id() && fits(&piece.range) && !piece.has_failed())?;
