@@ -172,6 +172,9 @@ class Relay:
     def heal(self):
         self._rules = []
 
+    def is_idle(self):
+        return self._in_flight == 0
+
     def take_log(self):
         """The requests since the last call."""
         with self._lock:

@@ -28,6 +28,7 @@ def client_of(endpoint):
         "s3",
         endpoint_url=endpoint,
         config=Config(
+            signature_version="s3v4",
             s3={"addressing_style": "path"},
             retries={"total_max_attempts": 1},
             request_checksum_calculation="when_required",
@@ -173,7 +174,14 @@ def seaweedfs(parent=None):
             *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-s3.config=keys.json"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
-        # Each bucket would otherwise take seven volumes, and half a second to make them.
+        # Each bucket would otherwise take seven volumes.
         Path(folder, "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
-        with _running(command, ports["s3.port"], folder) as endpoint:
-            yield endpoint
+        try:
+            with _running(command, ports["s3.port"], folder) as endpoint:
+                # A new server stalls the first write to its second bucket for some 13 seconds.
+                new_bucket(endpoint).put("ready", b"yes")
+                yield endpoint
+        finally:
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
