@@ -126,7 +126,15 @@ else:
     def __getattr__(name):
         import importlib
 
-        if name in ("data", "distributed", "lightning", "testing", "torch", "transforms"):
+        if name in (
+            "data",
+            "distributed",
+            "lightning",
+            "safetensors",
+            "testing",
+            "torch",
+            "transforms",
+        ):
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

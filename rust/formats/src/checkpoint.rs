@@ -61,6 +61,10 @@ pub struct Contents {
     pub graph: Graph,
     pub entries: Vec<Entry>,
     pub metadata: Metadata,
+    /// Whether a safetensors header has an entry for the metadata even if that is empty.
+    pub lists_metadata: bool,
+    /// A safetensors file's entries, by index, in the order of their data.
+    pub data_order: Vec<usize>,
     /// The size of the pickles that the graph came from, which bounds what it may expand into.
     pub pickled_size: u64,
     /// The descriptors of a `.tk` file's stages.

@@ -29,6 +29,7 @@ type Read = fn(&mut Contents, &Span, Option<Folder>) -> Result<Found>;
 type Sniff = fn(&[u8]) -> bool;
 type MakeDraft = fn(Contents, Id, DraftOptions) -> Result<Box<dyn Draft>>;
 
+#[derive(Default)]
 pub struct DraftOptions {
     /// The dtype for real floating-point tensors.
     pub cast: Option<DType>,

@@ -61,6 +61,21 @@ impl Draft {
             .map_err(unsavable)
     }
 
+    /// A safetensors file of a dict of tensors. Only `None` leaves the metadata out of the header.
+    #[staticmethod]
+    fn safetensors(
+        tensors: &Bound<'_, PyAny>,
+        reducer: &Bound<'_, PyAny>,
+        metadata: Option<Vec<(String, String)>>,
+    ) -> PyResult<Self> {
+        let (mut contents, root) = collect_contents(tensors, reducer)?;
+        contents.lists_metadata = metadata.is_some();
+        contents.metadata.extend(metadata.unwrap_or_default());
+        table::draft("safetensors", contents, root, DraftOptions::default())
+            .map(Self)
+            .map_err(unsavable)
+    }
+
     fn save(
         &mut self,
         py: Python<'_>,

@@ -120,6 +120,16 @@ impl OpenedFile {
     }
 
     #[getter]
+    fn lists_metadata(&self) -> bool {
+        self.checkpoint.contents.lists_metadata
+    }
+
+    #[getter]
+    fn data_order(&self) -> Vec<usize> {
+        self.checkpoint.contents.data_order.clone()
+    }
+
+    #[getter]
     fn end(&self) -> Option<u64> {
         self.checkpoint.end
     }

@@ -24,8 +24,10 @@ pub(crate) fn matches(head: &[u8]) -> bool {
 }
 
 pub(crate) fn read(contents: &mut Contents, source: &Span) -> Result<Found> {
-    let (tensors, metadata) = read_tensors(source)?;
-    contents.metadata.extend(metadata);
+    let (tensors, metadata, data_order) = read_tensors(source)?;
+    contents.lists_metadata = metadata.is_some();
+    contents.metadata.extend(metadata.unwrap_or_default());
+    contents.data_order = data_order;
     let entries = tensors
         .into_iter()
         .map(|(name, tensor)| (contents.graph.add_str(&name), contents.add(tensor)))
@@ -36,8 +38,10 @@ pub(crate) fn read(contents: &mut Contents, source: &Span) -> Result<Found> {
     ))
 }
 
-/// The tensors in the header's order.
-pub(crate) fn read_tensors(source: &Span) -> Result<(IndexMap<String, Tensor>, Metadata)> {
+/// The tensors in the header's order, the metadata, and the tensors' indices in the data's order.
+type Header = (IndexMap<String, Tensor>, Option<Metadata>, Vec<usize>);
+
+pub(crate) fn read_tensors(source: &Span) -> Result<Header> {
     let header_size = u64::from_le_bytes(source.read_array(0)?);
     if header_size > MOST_HEADER {
         return Err(over_limit!(
@@ -59,13 +63,14 @@ pub(crate) fn read_tensors(source: &Span) -> Result<(IndexMap<String, Tensor>, M
             metadata = serde_json::from_str(json.get()).map_err(malformed)?;
         } else {
             let described: Described = serde_json::from_str(json.get()).map_err(malformed)?;
-            ranges.push((described.data_offsets, name));
+            ranges.push((described.data_offsets, tensors.len(), name));
             tensors.insert(name.clone(), tensor(name, described, &data)?);
         }
     }
     ranges.sort_unstable();
+    let data_order = ranges.iter().map(|&(_, index, _)| index).collect();
     let mut covered = 0;
-    for ((start, end), name) in ranges {
+    for ((start, end), _, name) in ranges {
         if start != covered {
             let fault = if start < covered {
                 "overlaps another"
@@ -77,7 +82,7 @@ pub(crate) fn read_tensors(source: &Span) -> Result<(IndexMap<String, Tensor>, M
         covered = end;
     }
     match data.size() - covered {
-        0 => Ok((tensors, metadata.unwrap_or_default())),
+        0 => Ok((tensors, metadata, data_order)),
         extra => Err(corrupt!("{extra} trailing bytes belong to no tensor")),
     }
 }

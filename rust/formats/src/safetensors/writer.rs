@@ -28,7 +28,8 @@ pub fn draft_dict(contents: &Contents, dict: Id, cast: Option<DType>) -> Result<
         .and_then(|entries| entries.iter().map(named).collect());
     let entries: Vec<_> = entries
         .ok_or_else(|| invalid!("safetensors holds only tensors, under names that are text"))?;
-    draft(&entries, &contents.metadata, cast)
+    let is_listed = contents.lists_metadata || !contents.metadata.is_empty();
+    lay_out(&entries, is_listed.then_some(&contents.metadata), cast)
 }
 
 /// The file that holds these tensors, with the real floating-point ones cast to `cast`.
@@ -37,6 +38,14 @@ pub fn draft_dict(contents: &Contents, dict: Id, cast: Option<DType>) -> Result<
 pub fn draft(
     entries: &[(String, Entry)],
     metadata: &Metadata,
+    cast: Option<DType>,
+) -> Result<Sequence> {
+    lay_out(entries, (!metadata.is_empty()).then_some(metadata), cast)
+}
+
+fn lay_out(
+    entries: &[(String, Entry)],
+    metadata: Option<&Metadata>,
     cast: Option<DType>,
 ) -> Result<Sequence> {
     let tensors: Vec<_> = entries
@@ -54,7 +63,7 @@ pub fn draft(
     check_growth(&tensors, end)?;
 
     let mut header = Map::new();
-    if !metadata.is_empty() {
+    if let Some(metadata) = metadata {
         header.insert(METADATA_KEY.into(), json!(metadata));
     }
     for (((name, _), &(tensor, dtype)), offsets) in entries.iter().zip(&tensors).zip(offsets) {
