@@ -8,7 +8,7 @@ export PYO3_PYTHON := $(VENV)/bin/python
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find rust)
 
-.PHONY: build demo test lint format bench wheel clean
+.PHONY: build demo test test-versions test-oldest test-newest lint format bench wheel clean
 
 # The package, editable, with its extension module.
 build: .venv/.extension
@@ -20,6 +20,16 @@ demo: build
 test: build .venv/.group-test
 	cargo test --release --workspace
 	$(BIN)/pytest
+
+# The Python tests on the oldest and the newest pair of Python and torch. PYTEST_ARGS go to pytest:
+# make test-versions PYTEST_ARGS="tests/storage -x"
+test-versions: test-oldest test-newest
+
+test-oldest: build .venv/.group-versions
+	.ci/versions 3.11 "torch==2.7.0" $(PYTEST_ARGS)
+
+test-newest: build .venv/.group-versions
+	.ci/versions 3.14 torch $(PYTEST_ARGS)
 
 # mypy and stubtest read the types of torch and the other test dependencies.
 lint: build .venv/.group-test .venv/.group-lint

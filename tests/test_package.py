@@ -41,3 +41,20 @@ def test_rust_imports_python_modules_only_through_its_table():
     by_string = re.compile(r'import\("tensorkeep|Imported::new\(')
     found = [path.name for path in sources if by_string.search(path.read_text())]
     assert found == ["python_names.rs"]
+
+
+def test_a_torch_that_is_too_old_is_named():
+    program = """
+import io, numpy, pytest, torch
+torch.__version__ = "2.6.0+cpu"
+import tensorkeep as tk
+tk.save({"a": numpy.ones(1)}, file := io.BytesIO())
+assert tk.load(file.getvalue())["a"] == 1
+for use in (
+    "tk.torch", "tk.distributed", "tk.data", "import tensorkeep.safetensors.torch",
+    "tk.load(file.getvalue(), framework='torch')", "tk.save(torch.ones(1), io.BytesIO())",
+):
+    with pytest.raises(ImportError, match="needs torch 2.7 or later, and this is torch 2.6.0"):
+        exec(use)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -24,6 +24,21 @@ jobs:
           components: clippy, rustfmt
       - run: .ci/run
 
+  versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.14
+            3.11
+      - uses: dtolnay/rust-toolchain@1.95.0
+      # Two builds of torch, with their CUDA libraries, need more room than a runner has free.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make --keep-going test-versions
+
   wheels:
     strategy:
       fail-fast: false

@@ -6,6 +6,8 @@ import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep._errors import UnsupportedFormatError
+
 if TYPE_CHECKING:
     import numpy as np
     import torch
@@ -31,6 +33,10 @@ def numpy_dtype(dtype: _native.dtype) -> np.dtype[Any] | None:
 def torch_dtype(dtype: _native.dtype) -> torch.dtype:
     import torch
 
+    from tensorkeep import _torch_check  # noqa: F401
+
+    if not hasattr(torch, dtype.name):
+        raise UnsupportedFormatError(f"torch {torch.__version__} has no {dtype.name}; upgrade it")
     twin: torch.dtype = getattr(torch, dtype.name)
     return twin
 

@@ -14,6 +14,9 @@ from collections.abc import Callable, Mapping
 from mmap import MAP_PRIVATE
 from typing import Any
 
+from tensorkeep import _torch_check  # noqa: F401
+
+# isort: split
 import torch
 from torch.utils.serialization import config
 

@@ -11,7 +11,7 @@ import tensorkeep as tk
 
 torch = pytest.importorskip("torch")
 
-from tensorkeep._storage.holding import while_held, write_held  # noqa: E402
+from tensorkeep._storage.holding import swap_memory, while_held, write_held  # noqa: E402
 
 # The allocator unmaps a block this large when it is freed, so a stale read crashes.
 COUNT = 9 << 20
@@ -37,6 +37,16 @@ MOVES = {
     "share by name": lambda tensor: tensor.untyped_storage()._share_filename_cpu_(),
     "free": lambda tensor: tensor.untyped_storage().resize_(0),
 }
+NEEDS_SWAP = "this torch cannot lend its memory, so it neither refuses resizing nor shares at once"
+
+
+def skip_if_it_needs_swap(kind, move):
+    if (
+        swap_memory is None
+        and (kind in ("numpy", "loaded")) != (move == "free")
+        and kind != "shared"
+    ):
+        pytest.skip(NEEDS_SWAP)
 
 
 def on_another_thread(action):
@@ -80,10 +90,22 @@ class ActsWhenPickled:
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_move_during_a_write_leaves_the_values_right(kind, move, format):
+    skip_if_it_needs_swap(kind, move)
     tensor = KINDS[kind]()
     tk.save({"w": tensor}, file := Meddling(lambda: MOVES[move](tensor)), format=format)
     assert not file.actions
     assert torch.equal(tk.load(file.getvalue(), framework="torch")["w"], values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_move_that_the_save_does_not_wait_for(kind):
+    tensor = KINDS[kind]()
+    mover = threading.Thread(target=tensor.share_memory_)
+    tk.save(tensor, file := Meddling(lambda: (mover.start(), mover.join(0.5))))
+    mover.join()
+    assert tensor.is_shared() and torch.equal(tensor, values())
+    assert torch.equal(tk.load(file.getvalue(), framework="torch"), values())
+    assert not torch.storage._share_memory_map
 
 
 def save_with(api, state, folder):
@@ -172,6 +194,7 @@ def test_saves_that_overlap_hold_the_storage_until_the_last_ends():
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_load_into_fills_a_tensor_that_moves(kind, move):
+    skip_if_it_needs_swap(kind, move)
     tk.save({"w": values()}, saved := io.BytesIO())
     tensor = KINDS[kind]().zero_()
     source = Meddling(lambda: MOVES[move](tensor), saved.getvalue())

@@ -33,6 +33,19 @@ def inputs(dtype):
     return torch.cat([random, torch.from_numpy(edges.view("f4")).to(dtype)])
 
 
+def cast_as_the_newest_torch(values, target):
+    """Two casts have changed between releases of torch, and ours follow the newer rules."""
+    cast = values.to(target)
+    if values.dtype == target or target not in (torch.float8_e4m3fn, torch.float8_e8m0fnu):
+        return cast
+    floats = values.to(torch.float32)
+    if target == torch.float8_e4m3fn and torch.__version__ < "2.13":
+        return floats.clamp(-448, 448).to(target)
+    if target == torch.float8_e8m0fnu and torch.__version__ < "2.16":
+        cast.view(torch.uint8)[floats.abs() < 1.5 * 2.0**-127] = 0
+    return cast
+
+
 def check_casts_from(source):
     values = inputs(source)
     padded = tk.UntypedStorage(values.nbytes + 1)
@@ -40,7 +53,7 @@ def check_casts_from(source):
     odd = tk.as_storage(values[:37])
     real = values.to(torch.complex128).real
     for target in (getattr(torch, name) for name in NAMES):
-        ours, theirs = misaligned.cast(target).to_torch(), values.to(target)
+        ours, theirs = misaligned.cast(target).to_torch(), cast_as_the_newest_torch(values, target)
         assert bytes(odd.cast(target)) == bytes(tk.as_storage(ours[:37]))
         if target.is_complex:
             ours, theirs = torch.view_as_real(ours), torch.view_as_real(theirs)

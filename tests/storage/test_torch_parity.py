@@ -1,6 +1,7 @@
 """The same calls on our storages and torch's give the same values and exception types."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -84,11 +85,21 @@ def describe(result):
     return type(result).__name__, dtype, len(result), values
 
 
+def kind_of(error):
+    """The exception's type in torch 2.13, which has mended two of older releases."""
+    if isinstance(error, SystemError):
+        return RuntimeError
+    return ValueError if "Overflow when unpacking long" in str(error) else type(error)
+
+
 def assert_same(ours, theirs):
     try:
         expected = describe(theirs())
     except Exception as error:
-        with pytest.raises(type(error)):
+        # Later releases refuse some floats that 2.13 rounds to infinity, as we do.
+        if torch.__version__ >= "2.14" and re.search("c10::.* without overflow", str(error)):
+            return
+        with pytest.raises(kind_of(error)):
             ours()
     else:
         assert describe(ours()) == expected
@@ -104,16 +115,21 @@ def evaluate(call, m):
 
 @pytest.mark.parametrize("call", CALLS.strip().replace("\n", "; ").split("; "))
 def test_call(call, tmp_path, monkeypatch):
+    if call == "put(u(), slice(0, 4, 2), 7)" and torch.__version__ < "2.13":
+        pytest.skip("this torch ignores the step")
+    if call.startswith("repr(t())") and torch.__version__ >= "2.14":
+        call = call.replace("repr", "str")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "f").write_bytes(bytes(range(10)))
     assert_same(lambda: evaluate(call, tk), lambda: evaluate(call, torch))
 
 
-# They serve torch's own fake tensors, allocator and Python wrappers.
+# They serve torch's own fake tensors, allocator and wrappers, or every Python class has them.
 LEFT_OUT = {
     *("_checkpoint_offset", "_fake_device", "_fix_weakref", "_resize_with_addr_"),
     *("_swap_data_ptr_", "_dtype", "_from_buffer", "_get_legacy_storage_class"),
     *("_maybe_wrap_index", "_new_wrapped_storage", "__annotations__", "__weakref__"),
+    *("__firstlineno__", "__static_attributes__"),
 }
 
 

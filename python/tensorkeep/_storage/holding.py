@@ -6,15 +6,14 @@
 from __future__ import annotations
 
 import os
-import sys
-import time
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
-from tensorkeep import _native
+from tensorkeep import _native, _torch_check  # noqa: F401
+from tensorkeep._storage.sharing_gate import wait_for_moves
 
 T = TypeVar("T")
 
@@ -23,7 +22,7 @@ _StorageBase: Any = torch._C.StorageBase
 address_of = _StorageBase.data_ptr
 size_of = _StorageBase.nbytes
 is_shared = _StorageBase.is_shared
-# Without it, in an older torch, moves are followed but the memory is not kept.
+# An older torch lacks it. Then `sharing_gate` keeps the memory, but resizing is not refused.
 swap_memory = getattr(_StorageBase, "_swap_data_ptr_", None)
 pointer_to = torch._C._construct_storage_from_data_pointer
 users_of = torch._C._storage_Use_Count
@@ -60,7 +59,7 @@ def write_held(tensors: Iterable[Any], write: Callable[[], object]) -> None:
     def write_in_place() -> bool:
         addresses = list(map(address_of, storages))
         write()
-        _wait_for_sharing(storages)
+        wait_for_moves(storages)
         return addresses == list(map(address_of, storages))
 
     if not any(_call_holding(storages, write_in_place) for _ in range(_MAX_WRITES)):
@@ -80,17 +79,3 @@ def _storages_of(values: Iterable[Any]) -> list[Any]:
             if storage.device == CPU:
                 found.append(storage)
     return found
-
-
-def _wait_for_sharing(storages: list[Any]) -> None:
-    """Waits for threads that are moving a storage to shared memory.
-
-    torch changes the address only after the copy, so a move in progress would go unnoticed.
-    """
-    moving = torch.storage._share_memory_map
-    while moving and any(storage._cdata in moving for storage in storages):
-        # A forked child inherits the entries of threads that it does not have.
-        files = {frame.f_code.co_filename for frame in sys._current_frames().values()}
-        if torch.storage.UntypedStorage.__getitem__.__code__.co_filename not in files:
-            return
-        time.sleep(0.001)

@@ -42,6 +42,8 @@ if TYPE_CHECKING or HAS_TORCH:
         Sampler,
         SequentialSampler,
     )
+
+    from tensorkeep import _torch_check  # noqa: F401
 else:
     torch: Any = None
 

@@ -75,6 +75,9 @@ attributes! {
         SWAP_MEMORY = "swap_memory",
         USERS_OF = "users_of",
     }
+    sharing_gate in "tensorkeep._storage.sharing_gate" {
+        KEEPER_OF = "keeper_of",
+    }
     interop in "tensorkeep._storage.interop" {
         CALLED_BY_TORCH = "called_by_torch",
         DENSE = "dense",

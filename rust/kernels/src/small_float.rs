@@ -161,13 +161,15 @@ pub(crate) fn widen_bf16(code: u32) -> u32 {
 
 /// 2⁻¹²⁷, the value of `float8_e8m0fnu`'s code 0, which is subnormal in float32.
 pub(crate) const E8M0_SMALLEST: u32 = 1 << (F32_MANTISSA - 1);
+/// 1.5 × 2⁻¹²⁷, which lies halfway between the two smallest values.
+pub(crate) const E8M0_FIRST_TIE: u32 = E8M0_SMALLEST + E8M0_SMALLEST / 2;
 pub(crate) const E8M0_NAN: u32 = 0xFF;
 
 /// Drops the sign and rounds to a power of two, ties upward. Zero becomes the smallest value.
 #[inline(always)]
 pub(crate) fn narrow_e8m0(float: u32) -> u32 {
     match float & !F32_SIGN {
-        ..=E8M0_SMALLEST => 0,
+        ..E8M0_FIRST_TIE => 0,
         magnitude => ((magnitude + E8M0_SMALLEST) >> F32_MANTISSA).min(E8M0_NAN),
     }
 }

@@ -234,6 +234,11 @@ fn each_format_has_its_own_edges() {
         [1.0, 1.49, 1.5, 3.0, -4.0].map(|x| narrowed(Float8E8M0Fnu, x)),
         [127, 127, 128, 129, 129]
     );
+    let around_the_first_tie = [0x40_0001, 0x5F_FFFF, 0x60_0000].map(f32::from_bits);
+    assert_eq!(
+        around_the_first_tie.map(|x| narrowed(Float8E8M0Fnu, x)),
+        [0, 0, 1]
+    );
     assert_eq!(f64::from(widened(Float8E8M0Fnu, 0)), 2f64.powi(-127));
 }
 

@@ -5,7 +5,8 @@
 //! writes go on as before, sharing copies the memory and leaves it alone, and resizing is refused.
 //!
 //! `torch._lazy_clone` would keep the memory too, but every write would then move the storage, and
-//! a storage that is resized after a lazy clone fails on its next write.
+//! a storage that is resized after a lazy clone fails on its next write. An older torch cannot
+//! lend its memory, so there `sharing_gate.py` makes such a clone just before a storage is shared.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -24,6 +25,7 @@ use crate::python_names::holding::{
     ADDRESS_OF, CPU, IS_SHARED, POINTER_TO, SIZE_OF, SWAP_MEMORY, USERS_OF,
 };
 use crate::python_names::interop::FORBID_RESIZING;
+use crate::python_names::sharing_gate::KEEPER_OF;
 use crate::python_names::torch::UNTYPED_STORAGE;
 
 /// An address and a size.
@@ -150,6 +152,8 @@ struct Held {
     /// The storage that owns the memory meanwhile. Shared memory is mapped again instead, since a
     /// storage with a plain pointer would no longer count as shared.
     keeper: Option<Py<PyAny>>,
+    /// Stands in for `keeper` where torch cannot swap memory, and needs only to stay alive.
+    _gate_keeper: Option<Py<PyAny>>,
     /// How many tensors and other owners the storage had at the start.
     users: usize,
     is_given_back: AtomicBool,
@@ -167,6 +171,8 @@ impl Held {
         let py = storage.py();
         let (is_shared, swap) = (IS_SHARED.get(py)?, SWAP_MEMORY.get(py)?);
         let (pointer_to, cpu) = (POINTER_TO.get(py)?, CPU.get(py)?);
+        let gate_keeper = swap.is_none().then(|| KEEPER_OF.call(py, (storage,)));
+        let gate_keeper = gate_keeper.transpose()?.map(Bound::unbind);
         let id = storage.getattr(intern!(py, "_cdata"))?.extract()?;
         let users = USERS_OF.get(py)?.call1((id,))?.extract()?;
         let _no_collection = NoCollection::new(py);
@@ -204,6 +210,7 @@ impl Held {
                 extent,
                 bytes,
                 keeper,
+                _gate_keeper: gate_keeper,
                 users,
                 is_given_back: AtomicBool::new(false),
             });

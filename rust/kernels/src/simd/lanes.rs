@@ -19,8 +19,8 @@ macro_rules! lane_kernels {
         use $crate::simd::lanes::map_blocks;
         use $crate::stores::Stores;
         use $crate::small_float::{
-            BF16_NAN, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0_NAN, E8M0_SMALLEST, Edges, F32_INFINITY,
-            F32_MANTISSA, F32_NAN, F32_SIGN, Format,
+            BF16_NAN, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0_FIRST_TIE, E8M0_NAN, E8M0_SMALLEST, Edges,
+            F32_INFINITY, F32_MANTISSA, F32_NAN, F32_SIGN, Format,
         };
 
         fn narrow(to: DType) -> Option<Convert> {
@@ -144,7 +144,7 @@ macro_rules! lane_kernels {
         fn narrow_e8m0(float: Lanes) -> Lanes {
             let (magnitude, smallest) = (and(float, splat(!F32_SIGN)), splat(E8M0_SMALLEST));
             let code = min(shift_right(add(magnitude, smallest), F32_MANTISSA), splat(E8M0_NAN));
-            select(greater(magnitude, smallest), code, splat(0))
+            select(greater(magnitude, splat(E8M0_FIRST_TIE - 1)), code, splat(0))
         }
 
         #[inline]
