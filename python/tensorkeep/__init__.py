@@ -109,6 +109,7 @@ if _typing.TYPE_CHECKING:
     from tensorkeep._operations.convert import convert
     from tensorkeep._operations.diff import diff
     from tensorkeep._operations.load_into import load_into
+    from tensorkeep._operations.patch import patch
     from tensorkeep._operations.state_loading import move_state_into
     from tensorkeep._operations.verify import verify
     from tensorkeep._training.checkpointer import Checkpointer
@@ -120,6 +121,7 @@ else:
         "diff": "_operations.diff",
         "load_into": "_operations.load_into",
         "move_state_into": "_operations.state_loading",
+        "patch": "_operations.patch",
         "verify": "_operations.verify",
     }
 
@@ -226,6 +228,7 @@ __all__ = [
     "metrics",
     "move_state_into",
     "open",
+    "patch",
     "qint8",
     "qint32",
     "quint2x4",

@@ -23,8 +23,8 @@ from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._remote.options import checked
 from tensorkeep._training import pending_mark
 from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
-from tensorkeep._training.encoding import reconcile
 from tensorkeep._training.resumable import ResumeCheck
+from tensorkeep._transforms.encoding import reconcile
 from tensorkeep.data._state import end_epoch
 
 __all__ = ["CheckpointIO"]

@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import Progress
 from tensorkeep._operations.files import Source, Target
-from tensorkeep._operations.locations import OptionsOfTwo, locate_both
+from tensorkeep._operations.locations import OptionsOfTwo, Path, locate_both, locate_with_base
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling import sharded_tensors
@@ -34,6 +34,8 @@ def convert(
     trusted: Trusted = (),
     numpy_as: str = "numpy",
     storage_options: OptionsOfTwo = None,
+    base: Path | None = None,
+    source_base: Path | None = None,
     _progress: Progress | None = None,
     **save_options: Any,
 ) -> None:
@@ -43,11 +45,21 @@ def convert(
     also be a function of the name. With `select` or `drop_non_tensors` the result is a flat dict of
     tensors. The other options are those of `open` and `save`: `key` opens the source, and only
     `transforms` encrypt the target. `storage_options` may be a pair, for the source and the target.
+    With `base` the target is a delta. `source_base` says where the base of a source that is a delta
+    is, if that has moved.
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
+    is_pair = isinstance(storage_options, tuple | list)
+    for_source, for_target = storage_options if is_pair else (storage_options,) * 2  # type: ignore[misc]
+    if source_base is not None:
+        source_base = locate_with_base(source, source_base, for_source)[1]
+    if base is not None:
+        base = locate_with_base(target, base, for_target)[1]
     source, target = locate_both(source, target, storage_options)
-    with Checkpoint(source, key=key, registry=registry, trusted=trusted) as checkpoint:
+    with Checkpoint(
+        source, key=key, registry=registry, trusted=trusted, base=source_base
+    ) as checkpoint:
         if save_options.get("metadata") is None:
             save_options["metadata"] = checkpoint.metadata
         tree = checkpoint.tree
@@ -63,6 +75,7 @@ def convert(
             dtype=dtype,
             max_shard_size=max_shard_size,
             keep_numpy=numpy_as == "numpy",
+            base=base,
             keep_storages=True,
             progress=_progress,
             **save_options,

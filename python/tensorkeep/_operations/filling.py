@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tensorkeep import _native
@@ -18,7 +18,7 @@ from tensorkeep.metrics._library import is_wanted, report_transfer
 _BLOCK_SIZE = 32 << 20
 
 
-def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
+def as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any] | None:
     """The same copy with dimensions ordered so that the destination is one run, if it can be."""
     if is_torch(target):
         if not target.is_cpu or target.is_conj() or target.is_neg():
@@ -36,11 +36,24 @@ def _as_contiguous(view: TensorView, target: Any) -> tuple[TensorView, Any, Any]
 
 
 def copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
+    with_held_memory((target for _, target in pairs), lambda: _copy_into(pairs, loader))
+
+
+def with_held_memory(targets: Iterable[Any], write: Callable[[], None]) -> None:
+    """Keeps torch from moving the targets' memory during `write`."""
     if sys.modules.get("torch") is None:
-        return _copy_into(pairs, loader)
+        return write()
     from tensorkeep._storage.holding import write_held
 
-    return write_held((target for _, target in pairs), lambda: _copy_into(pairs, loader))
+    return write_held(targets, write)
+
+
+def announce_writes(targets: Iterable[Any]) -> None:
+    """Autograd must learn that the values it saved are gone."""
+    if tensors := [target for target in targets if is_torch(target) and not target.is_inference()]:
+        import torch
+
+        torch.autograd.graph.increment_version(tensors)
 
 
 def _blocks(view: TensorView, target: Any) -> Iterator[tuple[TensorView, Any]]:
@@ -81,7 +94,7 @@ def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
         is_on_host = target.is_cpu if is_torch(target) else is_numpy(target)
         if not is_on_host and (streamed := request_for(view, target)):
             on_cuda.append(streamed)
-        elif request := _as_contiguous(view, target):
+        elif request := as_contiguous(view, target):
             direct.append(request)
         else:
             gapped.append((view.arrange(list(range(target.ndim))), target))
@@ -93,11 +106,7 @@ def _copy_into(pairs: list[tuple[Any, Any]], loader: TensorLoader) -> None:
     for view, target in gapped:
         if view.nbytes() > _BLOCK_SIZE:
             _copy_in_blocks(view, target, loader)
-    if tensors := [target for _, target in pairs if is_torch(target) and not target.is_inference()]:
-        import torch
-
-        # Autograd must learn that the values it saved are gone.
-        torch.autograd.graph.increment_version(tensors)
+    announce_writes(target for _, target in pairs)
     start = time.monotonic()
     with naming_errors([loader]):
         _native.read_views_into(direct, loader.verify)

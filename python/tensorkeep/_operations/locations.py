@@ -89,6 +89,18 @@ def locate_both(a: T, b: U, options: OptionsOfTwo) -> tuple[T | Location, U | Lo
     return locate_if_url(a, for_a), locate_if_url(b, for_b)
 
 
+def locate_with_base(
+    file: T, base: Path | None, options: OptionsOfTwo
+) -> tuple[T | Location, Location | None]:
+    """As `locate_both`, for a delta and its base, if one is given."""
+    if base is None:
+        return locate_if_url(file, options), None  # type: ignore[arg-type]
+    if not is_path(base):
+        raise TypeError(f"a base must be a path or a URL, not {type(base).__name__}")
+    located, base = locate_both(file, base, options)
+    return located, locate(base)
+
+
 def _shared_out(
     options: dict[str, Any], a: str | None, b: str | None
 ) -> tuple[StorageOptions, StorageOptions]:

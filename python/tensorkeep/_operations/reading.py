@@ -13,7 +13,13 @@ from tensorkeep._frameworks.placing import Place, place_for
 from tensorkeep._native import Access, Location, OpenedFile
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.files import Source, name_of, open_native
-from tensorkeep._operations.locations import Path, StorageOptions, locate, locate_if_url
+from tensorkeep._operations.locations import (
+    Path,
+    StorageOptions,
+    locate,
+    locate_if_url,
+    locate_with_base,
+)
 from tensorkeep._pickling import unbuilt
 from tensorkeep._pickling.builder import Builder
 from tensorkeep._pickling.trust import NO_TRUST, Trust, Trusted
@@ -41,17 +47,22 @@ class Checkpoint:
         trusted: Trusted = (),
         verify: bool | None = None,
         storage_options: StorageOptions = None,
+        base: Path | None = None,
+        _opens_base: bool = True,
         _place: Place | None = None,
         _unbuilt: UnbuiltPolicy = "allow",
     ) -> None:
         loader = TensorLoader(framework, verify, _place)
         self._trusted = Trust.of(trusted)
         self._unbuilt = _unbuilt
-        source = locate_if_url(source, storage_options)
+        source, base = locate_with_base(source, base, storage_options)
         self._is_remote = isinstance(source, Location) and not source.is_local
         self._name = name_of(source)
+        access = access_for(key, registry)
+        if base is not None or not _opens_base:
+            access = access.with_base(base)
         with self._blaming():
-            opened, self._reader = open_native(source, access_for(key, registry))
+            opened, self._reader = open_native(source, access)
         loader.name_storage = functools.partial(_name_storage, opened)
         self._open: tuple[OpenedFile, TensorLoader] | None = opened, loader
         self.format: str = opened.format
@@ -173,6 +184,7 @@ def open(
     trusted: Trusted = (),
     verify: bool | None = None,
     storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> Checkpoint:
     """Opens a path, a URL, a folder, bytes or a binary file object, without reading its tensors.
 
@@ -181,7 +193,7 @@ def open(
     `verify=True` checks a whole record even when a slice of it is read, and
     `verify=False` checks nothing. `key` opens an encrypted checkpoint and refuses any other;
     `registry` supplies the transforms that are not built in. `storage_options` has the credentials
-    and settings for a URL.
+    and settings for a URL. `base` says where a delta's base is, if that has moved.
     """
     trust = Trust.of(trusted)
     return Checkpoint(
@@ -192,6 +204,7 @@ def open(
         trusted=trust,
         verify=verify,
         storage_options=storage_options,
+        base=base,
         _unbuilt="warn inside objects" if trust else "allow",
     )
 

@@ -12,11 +12,12 @@ from tensorkeep._errors import UnsavableValueError
 from tensorkeep._file_objects import FileWriter
 from tensorkeep._native import Draft, Location, Progress
 from tensorkeep._operations import dcp_export, shards
+from tensorkeep._operations.bases import Against, against
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.dcp_saves import ItemWriter
 from tensorkeep._operations.files import Target, name_of
 from tensorkeep._operations.formats import FORMATS, WRITABLE, by_suffix
-from tensorkeep._operations.locations import StorageOptions, is_path, locate
+from tensorkeep._operations.locations import Path, StorageOptions, is_path, locate, locate_with_base
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import flat
 from tensorkeep._values.lazy import LazyTensor
@@ -36,6 +37,7 @@ def save(
     dtype: Any = None,
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> None:
     """Saves `obj` to a path or a URL, atomically, or into a binary file object.
 
@@ -45,7 +47,8 @@ def save(
     `durable=False` skips the wait for the disk. `numpy_as="numpy"` pickles NumPy arrays instead of
     storing them as tensors. `dtype` casts the real floating-point tensors, and `max_shard_size`,
     such as `"5GB"`, writes a sharded set with an index. `storage_options` has the credentials and
-    settings for a URL.
+    settings for a URL. With `base`, which is any checkpoint, the `.tk` file is a delta: it holds
+    only what differs from that one, and needs it to be read.
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
@@ -58,6 +61,7 @@ def save(
         dtype=dtype,
         max_shard_size=max_shard_size,
         storage_options=storage_options,
+        base=base,
         keep_numpy=numpy_as == "numpy",
     ).save(obj)
 
@@ -76,18 +80,20 @@ class Saver:
         dtype: Any = None,
         max_shard_size: int | str | None = None,
         storage_options: StorageOptions = None,
+        base: Path | None = None,
         keep_numpy: bool = False,
         keep_storages: bool = False,
         progress: Progress | None = None,
         reducer: Reducer | None = None,
     ) -> None:
         self._shard_size = None if max_shard_size is None else shards.parse_size(max_shard_size)
-        self._target = locate(target, storage_options) if is_path(target) else target
+        target, base = locate_with_base(target, base, storage_options)
+        self._target = locate(target) if is_path(target) else target
         if self._shard_size is not None:
             if not isinstance(self._target, Location):
                 raise TypeError("a sharded set is several files, so its target must be a path")
             self._target = shards.file_for(self._target, format)
-        self.format = format or _format_of(self._target, transforms)
+        self.format = format or _format_of(self._target, bool(transforms or base))
         if self.format not in WRITABLE:
             raise ValueError(f"format must be one of {WRITABLE}, not {self.format!r}")
         self._chain = _chain_of(transforms) if self.format == "tk" else None
@@ -95,6 +101,13 @@ class Saver:
             raise ValueError(f"the {self.format} format takes no transforms; save a .tk file")
         if self._chain and self._chain.is_encrypted and self._shard_size is not None:
             raise ValueError("a sharded set cannot be encrypted: its index would show the names")
+        self._against: Against | None = None
+        if base is not None:
+            if self.format != "tk" or self._shard_size is not None:
+                raise ValueError(
+                    "a delta is one .tk file; give the target that suffix, and no shards"
+                )
+            self._against = against(base, self._target, transforms)
         self.metadata = _checked_metadata(metadata or {})
         self._durable = durable
         self._cast = float_dtype(dtype)
@@ -153,6 +166,11 @@ class Saver:
             tree = self._flatten(tree, self.format)
             # transformers looks for this entry.
             metadata = metadata | {"format": metadata.get("format", "pt")}
+        if self._against and self._chain:
+            described = list(metadata.items())
+            return Draft.delta(
+                tree, self._reducer, described, self._cast, self._chain, self._against
+            )
         return Draft(
             self.format, tree, self._reducer, list(metadata.items()), self._cast, self._chain
         )
@@ -186,9 +204,9 @@ class Saver:
         Draft.save_set(drafts, target, sum(sizes.values()), self._durable, self._progress)
 
 
-def _format_of(target: Target, transforms: Sequence[Any]) -> str:
+def _format_of(target: Target, needs_tk: bool) -> str:
     name = name_of(target).lower()
-    return by_suffix(name) or ("tk" if transforms and name.startswith("<") else "torch")
+    return by_suffix(name) or ("tk" if needs_tk and name.startswith("<") else "torch")
 
 
 def _chain_of(transforms: Sequence[Any]) -> _native.Chain:

@@ -20,7 +20,7 @@ from tensorkeep._operations import folders
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
 from tensorkeep._operations.formats import FORMATS
-from tensorkeep._operations.locations import StorageOptions, locate_if_url
+from tensorkeep._operations.locations import Path, StorageOptions, locate_with_base
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling.trust import Trusted
 from tensorkeep.metrics._library import report_if_checksum
@@ -74,6 +74,7 @@ def verify(
     registry: Any = None,
     trusted: Trusted = (),
     storage_options: StorageOptions = None,
+    base: Path | None = None,
     _progress: Progress | None = None,
 ) -> VerifyReport:
     """Reads all of a checkpoint in bounded memory, and checks its structure and its checksums.
@@ -81,10 +82,10 @@ def verify(
     Raises `CorruptCheckpointError`, whose `damaged` maps each damaged tensor's name to the cause.
     Of a folder, every checkpoint in it and below it is checked, and the report gives their totals.
     """
-    source = locate_if_url(source, storage_options)
+    source, base = locate_with_base(source, base, storage_options)
 
     def check(part: Source) -> VerifyReport:
-        with Checkpoint(part, key=key, registry=registry, trusted=trusted) as checkpoint:
+        with Checkpoint(part, key=key, registry=registry, trusted=trusted, base=base) as checkpoint:
             return verify_opened(checkpoint, _progress)
 
     members = folders.members_of(source)

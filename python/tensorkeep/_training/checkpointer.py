@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import operator
-import os
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
@@ -14,19 +13,19 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 from tensorkeep._errors import warn
 from tensorkeep._forks import ProcessLock
 from tensorkeep._native import NewStepFolder, SnapshotArena
-from tensorkeep._operations.locations import locate
+from tensorkeep._operations.locations import Path, StorageOptions, locate
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._training import capture, fallback, restoring, step_folders
 from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
-from tensorkeep._training.encoding import reconcile
 from tensorkeep._training.ranks import Ranks, is_in_group
 from tensorkeep._training.resumable import LiveTrust
 from tensorkeep._training.retention import Retention
 from tensorkeep._training.run import Run, Step, step_name
 from tensorkeep._training.termination import TerminationFlag
+from tensorkeep._transforms.encoding import reconcile
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -47,13 +46,14 @@ class Checkpointer:
     read_only: for reading beside a run that is writing.
     distributed: under a process group, all ranks make the same calls and a step is a folder.
         False makes this Checkpointer one rank's own.
+    storage_options: the credentials and settings for a `directory` that is a URL.
     """
 
     __module__ = "tensorkeep"
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: Path,
         *,
         keep: int | None = None,
         keep_every: int | None = None,
@@ -67,10 +67,11 @@ class Checkpointer:
         handle_sigterm: bool = False,
         read_only: bool = False,
         distributed: bool = True,
+        storage_options: StorageOptions = None,
     ) -> None:
         if snapshot not in ("copy", "none"):
             raise ValueError(f"snapshot must be 'copy' or 'none', not {snapshot!r}")
-        self._run = Run(locate(directory, absolute=True))
+        self._run = Run(locate(directory, storage_options, absolute=True))
         self._copies = snapshot == "copy"
         self._transforms, self._access = reconcile(transforms, key, registry)
         self._trust = LiveTrust(Trust.of(trusted))
@@ -258,6 +259,7 @@ class Checkpointer:
                     ranks,
                     strict=strict,
                     generators=generators,
+                    step=found.number,
                     **options,
                 )
 

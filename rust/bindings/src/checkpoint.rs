@@ -3,6 +3,7 @@
 mod bulk;
 mod casting;
 mod dcp;
+mod delta;
 mod draft;
 pub mod error;
 pub mod file_object;
@@ -18,6 +19,8 @@ mod view;
 
 use pyo3::prelude::*;
 
+pub use self::location::Location;
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<view::TensorView>()?;
     module.add_class::<opened::OpenedFile>()?;
@@ -27,6 +30,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     casting::register(module)?;
     dcp::register(module)?;
     on_cuda::register(module)?;
+    delta::register(module)?;
     remote::register(module)?;
     bulk::register(module)
 }

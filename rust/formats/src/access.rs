@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tensorkeep_transform::{Key, Pipeline, descriptor};
 
 use crate::source::Span;
+use crate::tk::delta::BaseChoice;
 use crate::{ErrorKind, Result};
 
 /// Starts a sequential decoder over encoded bytes.
@@ -56,6 +57,9 @@ pub struct Access {
     pub registry: Arc<dyn Registry>,
     /// The caller has a key, so anything unencrypted is refused: anyone could have written it.
     pub demands_encryption: bool,
+    pub base: BaseChoice,
+    /// How many deltas have led to the file that is being opened.
+    pub(crate) depth: usize,
 }
 
 impl Access {
@@ -63,6 +67,8 @@ impl Access {
         Self {
             demands_encryption: key.is_some(),
             registry: Arc::new(BuiltIns(key)),
+            base: BaseChoice::Recorded,
+            depth: 0,
         }
     }
 

@@ -71,6 +71,12 @@ pub struct Contents {
     pub transforms: Vec<String>,
     /// Whether a torch zip in it has no record of its byte order, and is read as little-endian.
     pub assumes_byte_order: bool,
+    /// The name that a delta has for its base.
+    pub recorded_base: Option<String>,
+    /// Where a delta's base was found, then that one's base, and so on.
+    pub bases: Vec<String>,
+    /// The files that were opened by their own names, those of the bases included.
+    pub(crate) files: Vec<String>,
     pub(crate) spills: Spills,
     pub(crate) chunks: ChunkCache,
     pub(crate) access: Access,

@@ -128,7 +128,7 @@ fn read_location(contents: &mut Contents, location: &Location) -> Result<Found> 
             "it is one part of a distributed checkpoint; open its folder"
         ));
     }
-    read_file(contents, &source, Some(Folder::new(location.parent())))
+    read_file(contents, &source, Some(Folder::around(location)))
         .map_err(|error| error.in_file(source.name()))
 }
 
@@ -138,6 +138,7 @@ pub(crate) fn read_file(
     source: &Span,
     beside: Option<Folder>,
 ) -> Result<Found> {
+    contents.files.push(source.name().to_string());
     let head = source.read_prefix(512)?;
     if head.starts_with(b"\x1f\x8b\x08") && !safetensors::matches(&head) {
         let inner = decode_to_temporary_file(source, Codec::Gzip)?;

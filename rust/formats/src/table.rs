@@ -91,7 +91,10 @@ pub static FORMATS: [Description; 9] = [
         has_checksums: true,
         takes_transforms: true,
         is_writable: true,
-        reader: Some((tk::matches, |contents, file, _| tk::read(contents, file))),
+        reader: Some((tk::matches, |contents, file, beside| {
+            let location = beside.and_then(|folder| folder.location_of(file));
+            tk::read(contents, file, location)
+        })),
         draft: Some(|contents, root, DraftOptions { cast, pipeline }| {
             let pipeline = pipeline.map_or_else(|| Pipeline::new(Vec::new()), Ok)?;
             Ok(Box::new(tk::draft(contents, root, cast, pipeline)?))

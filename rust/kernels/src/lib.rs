@@ -13,6 +13,7 @@
 
 mod batch;
 mod cast;
+pub mod changes;
 mod cpu;
 mod crc32;
 mod dtype;

@@ -27,7 +27,7 @@ pub use memory::MemoryStore;
 pub use sink::{Order, Sink};
 pub use source::{ByteSource, copy_out};
 pub use span::{Span, SpanReader};
-pub use unfinished::{Purpose, Unfinished, random_tag};
 pub use store::{
     Condition, Create, Hold, Info, Kind, Listed, Lock, LockMode, Naming, Store, Upload,
 };
+pub use unfinished::{Purpose, Unfinished, random_tag};

@@ -18,6 +18,7 @@
 // For `cfg(fuzzing)`, which cargo-fuzz sets.
 #![allow(unexpected_cfgs)]
 
+pub mod delta;
 pub mod descriptor;
 mod error;
 mod frame;

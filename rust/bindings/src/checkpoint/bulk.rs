@@ -171,7 +171,7 @@ fn read_views_into(
     })
 }
 
-fn any_overlap<'a>(buffers: impl Iterator<Item = &'a Buffer>) -> bool {
+pub(super) fn any_overlap<'a>(buffers: impl Iterator<Item = &'a Buffer>) -> bool {
     let mut buffers: Vec<_> = buffers.filter(|buffer| !buffer.is_empty()).collect();
     buffers.sort_by_key(|buffer| buffer.as_ptr());
     buffers.windows(2).any(|pair| pair[0].overlaps(pair[1]))

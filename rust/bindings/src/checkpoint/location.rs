@@ -170,6 +170,35 @@ impl Location {
         detached(py, || self.0.remove_whatever_is_there())
     }
 
+    /// Gives a local file or folder another name, which survives a power cut.
+    fn rename(&self, py: Python<'_>, to: &Self) -> PyResult<()> {
+        detached(py, || {
+            self.0.rename_folder(&to.0)?;
+            self.0.parent().sync_folder()?;
+            to.0.parent().sync_folder()
+        })
+    }
+
+    /// Makes a local file that other code wrote, or a folder's names, survive a power cut.
+    fn sync(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.sync_folder())
+    }
+
+    /// The CRC-32 of the whole file.
+    fn crc32(&self, py: Python<'_>) -> PyResult<u32> {
+        const BLOCK: usize = 1 << 20;
+        detached(py, || {
+            let file = self.0.open(Hold::Always)?;
+            let (mut hasher, mut block) = (crc32fast::Hasher::new(), vec![0; BLOCK]);
+            for offset in (0..file.size()).step_by(BLOCK) {
+                let part = &mut block[..(file.size() - offset).min(BLOCK as u64) as usize];
+                file.read_at(offset, part)?;
+                hasher.update(part);
+            }
+            Ok(hasher.finalize())
+        })
+    }
+
     /// Waits for a lock on the file. `None` if the store has no locks.
     fn lock(&self, py: Python<'_>, exclusive: bool) -> PyResult<Option<FileLock>> {
         let mode = if exclusive {

@@ -145,6 +145,16 @@ impl OpenedFile {
     }
 
     #[getter]
+    fn recorded_base(&self) -> Option<&str> {
+        self.checkpoint.contents.recorded_base.as_deref()
+    }
+
+    #[getter]
+    fn bases(&self) -> Vec<String> {
+        self.checkpoint.contents.bases.clone()
+    }
+
+    #[getter]
     fn transforms(&self) -> Vec<String> {
         self.checkpoint.contents.transforms.clone()
     }

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tensorkeep_formats::source::Span;
+use tensorkeep_formats::tk::delta::BaseChoice;
 use tensorkeep_formats::{self as formats, Registry, Result, StreamTransform};
 use tensorkeep_transform::{Key, Pipeline};
 
 use super::extension::{EncodedBytes, PythonReader};
 use super::{Chain, raise};
+use crate::checkpoint::Location;
 use crate::checkpoint::file_object::attached;
 use crate::python_names as python;
 
@@ -26,6 +28,13 @@ impl Access {
             access.registry = Arc::new(Resolver(resolver));
         }
         Ok(Self(access))
+    }
+
+    /// The same, with a delta's base at `base`. With `None` it is not opened at all.
+    fn with_base(&self, base: Option<&Location>) -> Self {
+        let mut access = self.0.clone();
+        access.base = base.map_or(BaseChoice::Unopened, |base| BaseChoice::At(base.0.clone()));
+        Self(access)
     }
 }
 

@@ -5,7 +5,7 @@ use tensorkeep_kernels::DType;
 use crate::error::invalid;
 use crate::schedule::run_lanes;
 use crate::tensor::Pass;
-use crate::tensor::wanted::read_ahead;
+use crate::tensor::wanted::read_ahead_side_by_side;
 use crate::{Progress, Result, Tensor, Verify};
 
 /// How two tensors' values differ.
@@ -42,7 +42,7 @@ pub fn compare(
         .min(numel)
         .max(1);
     let (pass, total) = (&Pass::new(verify), &Mutex::new(Difference::default()));
-    let _ahead = (read_ahead([a])?, read_ahead([b])?);
+    let _ahead = read_ahead_side_by_side(&[vec![a], vec![b]])?;
     let concurrent = a.storage().is_concurrent() && b.storage().is_concurrent();
     run_lanes(numel.div_ceil(step), 2 * step * widest, concurrent, || {
         let (mut left, mut right) = (Vec::new(), Vec::new());

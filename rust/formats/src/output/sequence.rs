@@ -45,6 +45,14 @@ impl Piece {
         }
     }
 
+    /// Its bytes in place, if they are in memory just as they are to be written.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        match self {
+            Piece::Bytes(bytes) => Some(bytes),
+            Piece::Tensor(tensor, dtype) => tensor.as_bytes().filter(|_| tensor.dtype() == *dtype),
+        }
+    }
+
     /// Fills `dst` from byte `offset` on. Both must keep to whole elements.
     pub fn read(&self, pass: &Pass, offset: usize, dst: &mut [u8]) -> Result<()> {
         match self {

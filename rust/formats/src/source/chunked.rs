@@ -29,13 +29,18 @@ type Cached = VecDeque<(ChunkId, Arc<BufferMut>)>;
 pub struct ChunkCache(Arc<PerProcess<Cached>>);
 
 impl ChunkCache {
-    fn get(&self, id: ChunkId) -> Option<Arc<BufferMut>> {
+    pub fn new_stream_id() -> u64 {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        NEXT_ID.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn get(&self, id: ChunkId) -> Option<Arc<BufferMut>> {
         let cached = self.0.lock();
         let found = cached.iter().find(|(other, _)| *other == id);
         found.map(|(_, chunk)| chunk.clone())
     }
 
-    fn keep(&self, id: ChunkId, chunk: Arc<BufferMut>) {
+    pub fn keep(&self, id: ChunkId, chunk: Arc<BufferMut>) {
         let (mut cached, mut total) = (self.0.lock(), 0);
         cached.truncate(MOST_CACHED_CHUNKS - 1);
         cached.push_front((id, chunk));
@@ -65,10 +70,9 @@ impl Chunked {
         context: &[u8],
         cache: &ChunkCache,
     ) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let header = stored.read_prefix(Decoder::MAX_HEADER_SIZE as u64)?;
         Ok(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id: ChunkCache::new_stream_id(),
             decoder: Decoder::new(pipeline, context, &header)?,
             stored,
             frames: Vec::new(),

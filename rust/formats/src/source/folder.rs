@@ -14,6 +14,8 @@ pub struct Folder {
     location: Location,
     listing: OnceLock<Vec<Listed>>,
     opened: HashMap<String, Span>,
+    /// The file that the reader asked for, if that was not the folder itself.
+    found_by: Option<Location>,
 }
 
 impl Folder {
@@ -22,11 +24,31 @@ impl Folder {
             location,
             listing: OnceLock::new(),
             opened: HashMap::new(),
+            found_by: None,
         }
     }
 
     pub fn location(&self) -> &Location {
         &self.location
+    }
+
+    /// Where a file that was opened from this folder lies.
+    pub fn location_of(&self, file: &Span) -> Option<Location> {
+        let opened = self
+            .opened
+            .iter()
+            .find(|(_, span)| span.name() == file.name());
+        opened
+            .map(|(name, _)| self.location.join(name))
+            .or_else(|| self.found_by.clone())
+    }
+
+    /// The folder that `file` lies in.
+    pub fn around(file: &Location) -> Self {
+        Self {
+            found_by: Some(file.clone()),
+            ..Self::new(file.parent())
+        }
     }
 
     /// What the folder held when this was first called, sorted by name.

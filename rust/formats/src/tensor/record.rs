@@ -9,6 +9,7 @@ use tensorkeep_store::distant::Extent;
 use super::block_crcs::BlockCrcs;
 use super::storage::next_id;
 use crate::source::Span;
+use crate::tk::delta::DeltaRecord;
 use crate::{Error, ErrorKind, Result};
 
 type Locate = Box<dyn Fn() -> Result<Span> + Send + Sync>;
@@ -30,6 +31,8 @@ pub struct Record {
     block_crcs: Option<Arc<BlockCrcs>>,
     concurrent: bool,
     place: Place,
+    /// The source of its span, if it is a storage of a delta.
+    delta: Option<Box<DeltaRecord>>,
 }
 
 impl Record {
@@ -44,7 +47,20 @@ impl Record {
             block_crcs: None,
             concurrent,
             place: Place::Known(span),
+            delta: None,
         }
+    }
+
+    pub(crate) fn of_delta(name: impl Into<CompactString>, delta: DeltaRecord) -> Self {
+        let span = Span::new(delta.clone(), delta.file_name().clone());
+        Self {
+            delta: Some(Box::new(delta)),
+            ..Self::new(name, span, None)
+        }
+    }
+
+    pub(crate) fn delta(&self) -> Option<&DeltaRecord> {
+        self.delta.as_deref()
     }
 
     /// A record inside `container` whose place takes a read to find, which opening should not pay for.
@@ -64,6 +80,7 @@ impl Record {
             crc,
             block_crcs: None,
             concurrent,
+            delta: None,
             place: Place::Deferred(OnceBox::new(), Box::new(locate), extent.map(Box::new)),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use tensorkeep_kernels::DType;
 use tensorkeep_store::distant::{Extent, MERGED_GAP, ReadAhead};
 
 use super::{Layout, Record, Storage, Tensor};
@@ -15,7 +16,7 @@ const END_SIZE: u64 = 4 << 10;
 /// To find a part of a record, the record must be opened, which reads its ends. So there are two
 /// rounds: the first only lists those ends, and the second opens while they are downloaded together.
 #[derive(Default)]
-pub(super) struct Wanted {
+pub(crate) struct Wanted {
     extents: Vec<Extent>,
     /// Only in the first round.
     ends: Option<Vec<Extent>>,
@@ -26,6 +27,14 @@ pub fn read_ahead<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<R
     let tensors = tensors.into_iter();
     let distant: Vec<_> = tensors.filter(|t| t.storage().is_distant()).collect();
     ReadAhead::new(extents_of(&distant)?.concat())
+}
+
+/// For series of tensors that are read in step. They share the memory of one.
+pub(crate) fn read_ahead_side_by_side(series: &[Vec<&Tensor>]) -> Result<Vec<ReadAhead>> {
+    let extents = series
+        .iter()
+        .map(|tensors| Ok(extents_of(tensors)?.concat()));
+    ReadAhead::side_by_side(extents.collect::<Result<_>>()?)
 }
 
 /// What reading each of the tensors downloads.
@@ -54,8 +63,13 @@ pub fn extents_of(tensors: &[&Tensor]) -> Result<Vec<Vec<Extent>>> {
 /// Starts downloading whole storages.
 pub(crate) fn read_ahead_of_storages(storages: &[&Storage]) -> Result<ReadAhead> {
     let mut extents = Vec::new();
-    for storage in storages {
+    for storage in storages.iter().filter(|storage| storage.is_distant()) {
         match storage {
+            Storage::Record(record) if record.delta().is_some() => {
+                let bytes = Layout::run(0, record.size() as usize)?;
+                let whole = Tensor::new(DType::UInt8, bytes, (*storage).clone())?;
+                extents.extend(extents_of(&[&whole])?.concat());
+            }
             Storage::Record(record) => extents.extend(record.whole_extent()),
             Storage::Joined(joined) => extents.extend(joined.whole_extents()),
             Storage::Memory(_) | Storage::Absent => {}
@@ -106,7 +120,9 @@ impl Wanted {
         let Range { start, end } = layout.extent();
         let bytes = (start * width) as u64..(end * width) as u64;
         let has_wide_gaps = (layout.widest_gap() * width) as u64 > MERGED_GAP;
-        if !has_wide_gaps && record.size() - (bytes.end - bytes.start) <= END_SIZE {
+        if let Some(delta) = record.delta().filter(|_| !has_wide_gaps) {
+            delta.want(self, &bytes)?;
+        } else if !has_wide_gaps && record.size() - (bytes.end - bytes.start) <= END_SIZE {
             self.whole(record.whole_extent());
         } else if !record.is_open() && !self.may_open(record.whole_extent(), false) {
             // The second round comes back to it.

@@ -4,12 +4,14 @@
 
 mod blocks;
 mod container;
+pub mod delta;
 mod reader;
 mod writer;
 
 use indexmap::IndexMap;
 pub(crate) use reader::{matches, read};
 use serde::{Deserialize, Serialize};
+use tensorkeep_transform::{Pipeline, random_bytes};
 pub use writer::{TkDraft, draft};
 
 const VERSION: u64 = 1;
@@ -27,6 +29,25 @@ struct Manifest {
     /// Random in an encrypted file, so that no record of it fits in another.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     id: Option<String>,
+    /// Only in a delta: the way from its folder to its base.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    base: Option<String>,
+}
+
+impl Manifest {
+    fn new(version: u64, pipeline: &Pipeline, base: Option<&str>) -> crate::Result<Self> {
+        let id = pipeline.is_encrypted().then(random_bytes).transpose()?;
+        Ok(Self {
+            version,
+            transforms: pipeline.descriptors().map(String::from).collect(),
+            id: id.map(|id| format!("{:032x}", u128::from_le_bytes(id))),
+            base: base.map(String::from),
+        })
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        serde_json::json!(self).to_string().into()
+    }
 }
 
 type Index = IndexMap<String, Indexed>;

@@ -1,6 +1,9 @@
 use serde::Deserialize;
+use tensorkeep_buffer::Buffer;
+use tensorkeep_store::Location;
 use tensorkeep_transform::Pipeline;
 
+use super::delta::{self, Base};
 use super::{INDEX, Index, MANIFEST, METADATA, Manifest, PICKLE, VERSION, context, most_parsed};
 use crate::error::{ErrorKind, corrupt, over_limit};
 use crate::open::Found;
@@ -8,7 +11,7 @@ use crate::source::{ChunkCache, Chunked, Span};
 use crate::tensor::Record;
 use crate::torch::{Archive, METADATA_RECORD, read_archive};
 use crate::zip::ZipReader;
-use crate::{Contents, Format, Result};
+use crate::{Contents, Format, Result, table};
 
 /// All that the index lists takes about as much room in the file, unless that was zipped anew.
 const MOST_INDEX_INFLATION: u64 = 8;
@@ -23,16 +26,75 @@ pub(crate) fn matches(head: &[u8]) -> bool {
         })
 }
 
-pub(crate) fn read(contents: &mut Contents, source: &Span) -> Result<Found> {
-    let zip = ZipReader::open(source, &contents.spills)?;
-    let manifest = zip.read(MANIFEST)?.ok_or_else(|| missing(MANIFEST))?;
-    contents.transforms = parse_manifest(&manifest)?.transforms;
-    let pipeline = contents.access.registry.pipeline(&contents.transforms)?;
-    contents.access.admit(pipeline.is_encrypted())?;
+/// What both versions have.
+pub(crate) struct Opened {
+    pub(super) zip: ZipReader,
+    pub(super) manifest: Vec<u8>,
+    pub(super) pipeline: Pipeline,
+    pub(super) index: Buffer,
+    /// The name of the base, if it is a delta.
+    pub(crate) base: Option<String>,
+}
 
-    let stored = stored(&zip, INDEX)?.span()?.read_all()?;
-    let limit = source.size().saturating_mul(MOST_INDEX_INFLATION);
-    let index = pipeline.decode(&stored, &context(&manifest, INDEX), limit)?;
+impl Opened {
+    pub(crate) fn new(contents: &mut Contents, source: &Span) -> Result<Self> {
+        let zip = ZipReader::open(source, &contents.spills)?;
+        let manifest = zip.read(MANIFEST)?.ok_or_else(|| missing(MANIFEST))?;
+        let Manifest {
+            transforms, base, ..
+        } = parse_manifest(&manifest)?;
+        let pipeline = contents.access.registry.pipeline(&transforms)?;
+        contents.access.admit(pipeline.is_encrypted())?;
+        contents.transforms = transforms;
+
+        let stored = stored(&zip, INDEX)?.span()?.read_all()?;
+        let limit = source.size().saturating_mul(MOST_INDEX_INFLATION);
+        let index = pipeline.decode(&stored, &context(&manifest, INDEX), limit)?;
+        Ok(Self {
+            zip,
+            manifest,
+            pipeline,
+            index,
+            base,
+        })
+    }
+}
+
+/// The name of the file's base, or `None` if the file is a checkpoint that is no delta.
+pub(super) fn recorded_base(source: &Span) -> Result<Option<String>> {
+    let head = source.read_prefix(512)?;
+    if !matches(&head) {
+        let is_known = table::reader_for(&head).is_some();
+        return (is_known.then_some(None))
+            .ok_or_else(|| corrupt!("its start is that of no checkpoint"));
+    }
+    let zip = ZipReader::open(source, &Default::default())?;
+    Ok(parse_manifest(&zip.read(MANIFEST)?.ok_or_else(|| missing(MANIFEST))?)?.base)
+}
+
+/// `location` is where the file lies, if that is known.
+pub(crate) fn read(
+    contents: &mut Contents,
+    source: &Span,
+    location: Option<Location>,
+) -> Result<Found> {
+    let file = Opened::new(contents, source)?;
+    let Some(name) = file.base.clone() else {
+        return read_whole(contents, source, file);
+    };
+    contents.recorded_base = Some(name.clone());
+    let base = Base::find(&name, location.as_ref(), &contents.access)?;
+    delta::read(contents, file, base.as_ref())
+}
+
+fn read_whole(contents: &mut Contents, source: &Span, file: Opened) -> Result<Found> {
+    let Opened {
+        zip,
+        manifest,
+        pipeline,
+        index,
+        ..
+    } = file;
     let index: Index = serde_json::from_slice(index.as_slice())
         .map_err(|error| corrupt!("the index is malformed: {error}"))?;
     let mut records = Records {
@@ -58,9 +120,17 @@ fn parse_manifest(json: &[u8]) -> Result<Manifest> {
         .map_err(malformed)?
         .version
     {
-        VERSION => serde_json::from_slice(json).map_err(malformed),
+        version @ (VERSION | delta::VERSION) => {
+            let mut manifest: Manifest = serde_json::from_slice(json).map_err(malformed)?;
+            match (version, &manifest.base) {
+                (delta::VERSION, None) => return Err(corrupt!("the manifest names no base")),
+                (VERSION, _) => manifest.base = None,
+                _ => {}
+            }
+            Ok(manifest)
+        }
         version => Err(ErrorKind::Incompatible(format!(
-            "it is a .tk file of version {version}, and this release reads version {VERSION}; upgrade tensorkeep"
+            "it is a .tk file of version {version}, and this release reads versions up to {}; upgrade tensorkeep", delta::VERSION
         )).into()),
     }
 }
@@ -69,7 +139,7 @@ fn missing(name: &str) -> crate::Error {
     corrupt!("the record {name:?} is missing")
 }
 
-fn stored(zip: &ZipReader, name: &str) -> Result<Record> {
+pub(super) fn stored(zip: &ZipReader, name: &str) -> Result<Record> {
     zip.record(name)?.ok_or_else(|| missing(name))
 }
 

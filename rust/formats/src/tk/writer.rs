@@ -6,7 +6,7 @@ use crc32fast::Hasher;
 use tensorkeep_buffer::BufferMut;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::Id;
-use tensorkeep_transform::{Encoder, Pipeline, Position, random_bytes};
+use tensorkeep_transform::{Encoder, Pipeline, Position};
 
 use super::blocks::{Blocks, Drain};
 use super::container::Container;
@@ -36,7 +36,9 @@ pub fn draft(
 ) -> Result<TkDraft> {
     let metadata =
         (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
-    let Lowered { pickle, storages } = lower(contents, root, cast)?;
+    let Lowered {
+        pickle, storages, ..
+    } = lower(contents, root, cast)?;
     let mut records = vec![(PICKLE.into(), Piece::Bytes(pickle))];
     records.extend(metadata.map(|json| (METADATA.into(), Piece::Bytes(json.into()))));
     let keyed = storages.into_iter().enumerate();
@@ -121,7 +123,7 @@ impl Task<'_> {
 }
 
 /// A file that readers would take for a decompression bomb must not be saved.
-fn check_parsable(name: &str, size: u64, stored_size: u64) -> Result<()> {
+pub(super) fn check_parsable(name: &str, size: u64, stored_size: u64) -> Result<()> {
     if size > most_parsed(stored_size) {
         return Err(invalid!(
             "the {name} of {size} bytes compresses too far for readers to accept it; store large arrays as tensors"
@@ -131,20 +133,6 @@ fn check_parsable(name: &str, size: u64, stored_size: u64) -> Result<()> {
 }
 
 impl TkDraft {
-    fn manifest(&self) -> Result<Vec<u8>> {
-        let id = self
-            .pipeline
-            .is_encrypted()
-            .then(random_bytes)
-            .transpose()?;
-        let manifest = Manifest {
-            version: VERSION,
-            transforms: self.pipeline.descriptors().map(String::from).collect(),
-            id: id.map(|id| format!("{:032x}", u128::from_le_bytes(id))),
-        };
-        Ok(serde_json::json!(manifest).to_string().into())
-    }
-
     fn tasks<'a>(&'a self, encoders: &'a [Encoder]) -> Vec<Task<'a>> {
         let mut tasks = Vec::new();
         for ((name, piece), encoder) in self.records.iter().zip(encoders) {
@@ -182,7 +170,7 @@ impl Draft for TkDraft {
     }
 
     fn write(&self, sink: &dyn Sink, progress: &Progress) -> Result<()> {
-        let manifest = self.manifest()?;
+        let manifest = Manifest::new(VERSION, &self.pipeline, None)?.to_bytes();
         let encoder = |(name, piece): &(String, Piece)| {
             let width = match piece {
                 Piece::Tensor(_, dtype) if dtype.size() > 1 => Some(dtype.component().size()),

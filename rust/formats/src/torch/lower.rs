@@ -15,6 +15,8 @@ pub struct Lowered {
     pub pickle: Vec<u8>,
     /// The storages, whose keys are their positions.
     pub storages: Vec<Piece>,
+    /// Where each row of the tensor table lies. Its `storage` is a key.
+    pub placements: Vec<(usize, Placed)>,
 }
 
 pub fn lower(contents: Contents, root: Id, cast: Option<DType>) -> Result<Lowered> {
@@ -42,8 +44,15 @@ pub fn lower(contents: Contents, root: Id, cast: Option<DType>) -> Result<Lowere
         .try_for_each(|id| speller.retyped(id))?;
     let pickle = pickle::write(&speller.graph, root)
         .map_err(|error| invalid!("cannot save: {}", error.kind))?;
+    let keyed = |(row, placed): (usize, Option<Placed>)| {
+        let mut placed = placed?;
+        placed.storage = speller.keys.get(&placed.storage)?.0;
+        Some((row, placed))
+    };
+    let placements = plan.placements.into_iter().enumerate();
     Ok(Lowered {
         pickle,
+        placements: placements.filter_map(keyed).collect(),
         storages: speller.storages,
     })
 }
@@ -53,7 +62,7 @@ struct Speller {
     /// Strings (no module) and globals, each written once.
     words: HashMap<(&'static str, &'static str), Id>,
     /// The key of each planned storage, numbered in order of first use.
-    keys: HashMap<usize, Id>,
+    keys: HashMap<usize, (usize, Id)>,
     storages: Vec<Piece>,
 }
 
@@ -103,9 +112,10 @@ impl Speller {
             }
             _ => (self.word("torch.storage", "UntypedStorage"), payload.size()),
         };
-        let key = *self.keys.entry(placed.storage).or_insert_with(|| {
+        let (_, key) = *self.keys.entry(placed.storage).or_insert_with(|| {
+            let key = self.storages.len();
             self.storages.push(payload);
-            self.graph.add_str(&(self.storages.len() - 1).to_string())
+            (key, self.graph.add_str(&key.to_string()))
         });
         let location = match &entry.location {
             Some(location) => self.graph.add_str(location),

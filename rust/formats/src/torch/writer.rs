@@ -35,7 +35,9 @@ fn draft_into(
 ) -> Result<Sequence> {
     let metadata =
         (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
-    let Lowered { pickle, storages } = lower(contents, root, cast)?;
+    let Lowered {
+        pickle, storages, ..
+    } = lower(contents, root, cast)?;
     // A fixed prefix keeps the bytes independent of the file's name.
     let mut add = |name: &str, payload| zip.add(format!("archive/{name}"), payload);
     add("data.pkl", Piece::Bytes(pickle));

@@ -81,7 +81,7 @@ impl Drop for NewFolder {
         else {
             return;
         };
-        super::despite_interrupts(|| match name.purpose {
+        super::despite_interrupts(&self.target, || match name.purpose {
             Purpose::Staging => _ = self.location().remove_tree(),
             _ => _ = settle(&self.target.parent(), name, &*self.set),
         });

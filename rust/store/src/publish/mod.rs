@@ -9,6 +9,9 @@ mod publication;
 mod sweep;
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use tensorkeep_kernels::interrupt;
 
 pub use folder::{NewFolder, remove_folder, sweep_folders, unfinished_folders};
 pub use publication::Publication;
@@ -39,6 +42,17 @@ pub trait FileSet: Send + Sync {
 }
 
 /// Runs the clean-up of a save that Ctrl-C may have stopped.
-fn despite_interrupts<T>(work: impl FnOnce() -> T) -> T {
-    tensorkeep_kernels::interrupt::with_check(|| false, work)
+///
+/// A distant store may not answer for minutes. After Ctrl-C it therefore gets only a moment, and a
+/// later save removes what is left.
+fn despite_interrupts<T>(folder: &Location, work: impl FnOnce() -> T) -> T {
+    const GRACE: Duration = Duration::from_millis(500);
+    if folder.store().is_local() {
+        return interrupt::with_check(|| false, work);
+    }
+    if interrupt::check().is_ok() {
+        return work();
+    }
+    let deadline = Instant::now() + GRACE;
+    interrupt::with_check(|| Instant::now() > deadline, work)
 }

@@ -203,7 +203,7 @@ impl Drop for Publication {
         if !self.is_marked || !self.marker.is_of_this_process() {
             return;
         }
-        super::despite_interrupts(|| {
+        super::despite_interrupts(&self.folder.clone(), || {
             if self.remove_own().is_err() {
                 return self.leave_to_a_later_save();
             }
