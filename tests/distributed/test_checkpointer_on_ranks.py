@@ -133,7 +133,7 @@ def resume_elsewhere(rank, folder):
     ]:
         state = build(kind, 50)
         before = torch.get_rng_state()
-        words = "by 3 ranks.*not restored: 'loader', 'seen', the global generators.*running_mean"
+        words = "by 3 ranks.*not restored: 'seen', the global generators.*running_mean"
         with tk.Checkpointer(folder / saved) as checkpoints, pytest.warns(match=words):
             assert checkpoints.restore(state) == 3
         assert_same(gathered(state), torch.load(folder / f"{saved}-0.pt"))
@@ -165,7 +165,7 @@ def test_training_resumes_exactly_and_on_other_world_sizes(launch, tmp_path):
 def grow(rank, folder):
     state = build("fsdp", 50)
     with tk.Checkpointer(folder / "run", keep=1) as checkpoints:
-        with pytest.warns(match="not restored: 'loader', the global"):
+        with pytest.warns(match="not restored: the global"):
             assert checkpoints.restore(state) == 1
         assert_same(gathered(state), torch.load(folder / "expected.pt"))
         train(state, iter(state["loader"]), 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,24 @@ def is_bound_to_rank(value: Any) -> bool:
         or generators.accessor_of(part) is not None
         for part in objects_in(value)
     )
+
+
+def follows_world_size(value: Any, read_saved: Callable[[], Any]) -> bool:
+    """Whether it is a loader, or holds only loaders, that can resume from another world size."""
+    loaders = [part for part in objects_in(value) if hasattr(type(part), "_can_take_over")]
+    if not loaders or not all(loader._can_take_over() for loader in loaders):
+        return False
+    pending = [(value, read_saved())]
+    for part, saved in pending:
+        if hasattr(type(part), "_can_take_over"):
+            if not isinstance(saved, dict) or not part._can_take_over(saved):
+                return False
+            continue
+        inside, states = members(part), members(saved)
+        if not inside or len(inside) != len(part) or inside.keys() != states.keys():
+            return False
+        pending += ((inside[key], states[key]) for key in inside)
+    return True
 
 
 def is_trained(value: Any) -> bool:

@@ -88,7 +88,7 @@ def prepare(
 
             templates = templates or live.templates_of(state)
             if is_folder:
-                contents = step_reading.read_folder(source, templates, ranks, options)
+                contents = step_reading.read_folder(source, state, templates, ranks, options)
             else:
                 contents = step_reading.read_file(source, state, templates, ranks, options)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,12 +23,16 @@ if TYPE_CHECKING:
 
 
 def read_folder(
-    source: Any, templates: live.Templates, ranks: Ranks, options: dict[str, Any]
+    source: Any,
+    state: Mapping[Any, Any],
+    templates: live.Templates,
+    ranks: Ranks,
+    options: dict[str, Any],
 ) -> Contents:
     """Reads a step that a job saved."""
     opened = Checkpoint(source, framework="torch", verify=True, **options)
     with opened as checkpoint, checkpoint._blaming():
-        return _Folder(checkpoint, ranks, options).read(templates.entries)
+        return _Folder(checkpoint, ranks, options).read(state, templates.entries)
 
 
 def read_file(
@@ -40,6 +45,9 @@ def read_file(
     """Reads a step that a single process saved."""
     saved, generators = file_reading.read(source, lazily=True, **options)
     bound = [key for key in saved if ranks.size > 1 and live.is_bound_to_rank(state.get(key))]
+    bound = [
+        key for key in bound if not live.follows_world_size(state[key], partial(saved.get, key))
+    ]
     resharder = Resharder(templates.entries, _no_references)
     entries = {key: resharder.entry(key, saved[key]) for key in saved if key not in bound}
     essential = [key for key in bound if live.is_trained(state[key])]
@@ -65,7 +73,7 @@ class _Folder:
         self._is_same_job = self._world_size == ranks.size
         self._rank = ranks.rank if self._is_same_job else 0
 
-    def read(self, templates: dict[Any, Any]) -> Contents:
+    def read(self, state: Mapping[Any, Any], templates: dict[Any, Any]) -> Contents:
         generators = self._file(dotted(step_folders.GENERATORS)) if self._is_same_job else {}
         contents = Contents(self._world_size, {}, generators, [], [], [])
         resharder = Resharder(templates, self._tensor)
@@ -73,7 +81,8 @@ class _Folder:
         self._find_subclasses(n for entry in index.values() for n in entry.get("subclasses", ()))
         for key, entry in index.items():
             differing = self._own.intersection([entry["name"], *entry["tensors"]])
-            if not self._is_same_job:
+            read_saved = partial(self._file, entry["name"])
+            if not (self._is_same_job or live.follows_world_size(state.get(key), read_saved)):
                 if entry["is_bound"] or differing.difference(entry["buffers"]):
                     contents.left_out.append(key)
                     if entry["is_trained"] or any(map(self._is_weight, entry["tensors"])):

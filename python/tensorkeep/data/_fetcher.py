@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sized
+from contextlib import nullcontext, suppress
 from types import GeneratorType
 from typing import Any
 
-from tensorkeep.data import _datapipes, _randomness
+from tensorkeep.data import _datapipes, _randomness, _wrapped
 from tensorkeep.data._indices import END
 from tensorkeep.data._pickling import independent_copy
-from tensorkeep.data._plan import Epoch, Source
+from tensorkeep.data._plan import Epoch, Places, Source
 from tensorkeep.data._sampling import up_to
 from tensorkeep.data._set_up import SetUpReplay
-from tensorkeep.data._state import FetcherState, StateMismatchError
+from tensorkeep.data._state import READ_SEED, FetcherState, StateMismatchError
 from tensorkeep.data._stateful import is_stateful, try_to_deserialize, try_to_serialize
 
 
@@ -31,7 +31,24 @@ def _load(target: object, state: Any) -> None:
         raise StateMismatchError(
             f"the state does not fit this loader: {type(target)} was saved, but is not Stateful"
         )
-    try_to_deserialize(target, independent_copy(state))
+    streams = _wrapped.streams_in(target)
+    before = _wrapped.starting_states(streams)
+    with _randomness.standing():
+        try_to_deserialize(target, independent_copy(state))
+    _wrapped.mark_loaded(streams, before)
+
+
+def _one_sample(dataset: Any, index: Any) -> Any:
+    get_many = getattr(dataset, "__getitems__", None)
+    if not get_many:
+        return dataset[index]
+    samples = get_many([index])
+    if not isinstance(samples, list | tuple) or len(samples) != 1:
+        raise TypeError(
+            'seeding="sample" reads one sample at a time, so __getitems__ must return a list of '
+            'samples. For one that returns a whole batch, use seeding="batch"'
+        )
+    return samples[0]
 
 
 class Fetcher:
@@ -39,6 +56,8 @@ class Fetcher:
 
     # Counted only where there is no sampler to keep the position.
     fetched = 0
+    # The number of samples in the latest batch.
+    size = 1
 
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
         self._source = source
@@ -46,21 +65,23 @@ class Fetcher:
         self._worker_id = worker_id
         _load(source.dataset, saved.dataset)
 
-    def fetch(self, index: Any, number: int) -> Any:
+    def fetch(self, index: Any, number: int, places: Places | None = None) -> Any:
         """The batch of the epoch's `number`th index, or `END`."""
         try:
             if self._epoch.seed is None:
                 return self._fetch(index)
-            key = (self._epoch.seed, self._epoch.number, *self._batch_name(number))
-            if self._source.num_workers:
-                _randomness.seed_globals(key)
-                return self._fetch(index)
-            with _randomness.globals_put_back():
-                _randomness.seed_globals(key)
+            with nullcontext() if self._source.num_workers else _randomness.globals_put_back():
+                if places is not None:
+                    return self._fetch_by_place(index, places)
+                if self._source.seeding == "batch":
+                    self._seed(self._epoch.number, *self._batch_name(number))
                 return self._fetch(index)
         except StopIteration as error:
             # An escaping StopIteration would end the caller's loop as if the epoch were over.
             raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
+
+    def _seed(self, *name: int | str) -> None:
+        _randomness.seed_globals((self._epoch.seed or 0, *name))
 
     def _batch_name(self, number: int) -> tuple[int, ...]:
         return (number,)
@@ -71,7 +92,24 @@ class Fetcher:
         if not source.batched:
             return source.collate_fn(dataset[index])
         get_many = getattr(dataset, "__getitems__", None)
-        return source.collate_fn(get_many(index) if get_many else [dataset[i] for i in index])
+        if get_many:
+            self.size = len(index) if isinstance(index, Sized) else 1
+            return source.collate_fn(get_many(index))
+        samples = [dataset[i] for i in index]
+        self.size = len(samples)
+        return source.collate_fn(samples)
+
+    def _fetch_by_place(self, index: Any, places: Places) -> Any:
+        source = self._source
+        if not source.batched:
+            self._seed(places.epoch, "sample", places.first)
+            return self._fetch(index)
+        samples = []
+        for at, one in enumerate(index):
+            self._seed(places.epoch, "sample", places.first + at * places.step)
+            samples.append(_one_sample(source.dataset, one))
+        self.size = len(samples)
+        return source.collate_fn(samples)
 
     def state(self) -> FetcherState:
         """The position of this fetcher. The user's states in it are not copies."""
@@ -80,16 +118,28 @@ class Fetcher:
 
 class _IterableFetcher(Fetcher):
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
+        self._streams = _wrapped.streams_in(source.dataset)
+        _wrapped.begin_epoch(self._streams)
+        if source.replay:
+            saved = saved._replace(dataset=None, iterator=None)
         super().__init__(source, epoch, worker_id, saved)
         self._moments = _randomness.RecordedDraws(
             epoch.key("dataset", worker_id), {}, saved.moments
         )
-        self._ended = self._exhausted = False
+        self._ended = self._exhausted = self._skips = False
         self.fetched = 0
+        # The training loop, or a collate_fn, can draw between two reads, and a replay runs neither.
+        is_disturbed = not source.num_workers or source.has_own_collate
+        if source.replay and epoch.seed is None and is_disturbed and not saved.fetched:
+            seed = _randomness.derive_seed((epoch.base_seed or 0, epoch.number, worker_id))
+            self._moments.recorded.setdefault(READ_SEED, {"seed": seed})
         # Until it has run, a restored dataset may still report the position it had before.
         self._restored = None if saved.is_stateless else saved
         _datapipes.seed(source.dataset, epoch.shared_seed)
-        with self._moments.at("open"):
+        # `__iter__` may be what applies a loaded state to a global generator.
+        applying = _randomness.standing(but=saved.moments.get("open", ()))
+        is_loaded = saved.dataset is not None and epoch.seed is None
+        with self._moments.at("open"), applying if is_loaded else nullcontext():
             self._iterator: Iterator[Any] = iter(source.dataset)
         self._set_up: SetUpReplay | None = None
         _load(self._iterator, saved.iterator)
@@ -101,6 +151,7 @@ class _IterableFetcher(Fetcher):
         if (
             isinstance(self._iterator, GeneratorType)
             and is_stateful(source.dataset)
+            and not source.replay
             and not (saved.fetched and saved.is_stateless)
         ):
             name = type(source.dataset).__name__
@@ -112,7 +163,8 @@ class _IterableFetcher(Fetcher):
 
         A generator function applies a loaded state only once it runs, so this asks for a sample.
         """
-        if next(self._iterator, END) is END:
+        if _wrapped.is_stream(self._source.dataset) or next(self._iterator, END) is END:
+            _wrapped.forget_loaded(self._streams)
             return
         # It gave a sample, so it had rewound itself before the save. Load that state again.
         if not is_stateful(self._iterator):
@@ -121,6 +173,7 @@ class _IterableFetcher(Fetcher):
         _load(self._iterator, saved.iterator)
 
     def _replay(self, batches: int) -> None:
+        self._skips = self._source.replay
         for done in range(batches):
             # The original run has already raised any error in these batches.
             with suppress(Exception):
@@ -130,28 +183,50 @@ class _IterableFetcher(Fetcher):
                     f"the state does not fit this loader: it is {batches} batches into the "
                     f"dataset, which now ends after {done}"
                 )
+        self._skips = False
 
     def _batch_name(self, number: int) -> tuple[int, ...]:
         return self._worker_id, self.fetched
 
-    def fetch(self, index: Any, number: int) -> Any:
+    def fetch(self, index: Any, number: int, places: Places | None = None) -> Any:
         if self._ended or self._exhausted:
             self._exhausted = True
             return END
         self._restored = None
         has_state = is_stateful(self._source.dataset) or is_stateful(self._iterator)
         try:
-            if self.fetched or has_state:
+            if self.fetched or (has_state and not self._source.replay):
                 return super().fetch(index, number)
             with self._moments.at("first", unused_too=True):
                 return super().fetch(index, number)
         finally:
             self.fetched += 1
+            # A stream has applied its state by now, unless a wrapper starts it later.
+            if self._streams and (
+                self._streams[0] is self._source.dataset or self._ended or self._exhausted
+            ):
+                _wrapped.forget_loaded(self._streams)
+
+    def _read(self, count: int) -> list[Any]:
+        take = up_to if self._set_up is None else self._set_up.take
+        if self._source.seeding == "sample":
+            samples: list[Any] = []
+            for place in range(self.fetched * count, (self.fetched + 1) * count):
+                self._seed(self._epoch.number, "sample", self._worker_id, place)
+                if not (one := list(take(self._iterator, 1))):
+                    break
+                samples += one
+            return samples
+        if self.fetched and (own := self._moments.recorded.get(READ_SEED)):
+            with _randomness.globals_put_back():
+                _randomness.seed_globals((own["seed"], self.fetched))
+                return list(take(self._iterator, count))
+        return list(take(self._iterator, count))
 
     def _fetch(self, index: Any) -> Any:
         source = self._source
-        take = up_to if self._set_up is None else self._set_up.take
-        samples: Any = list(take(self._iterator, source.batch_size or 1))
+        samples: Any = self._read(source.batch_size or 1)
+        self.size = len(samples)
         if source.batch_size is None:
             samples = samples[0] if samples else END
         else:
@@ -159,11 +234,13 @@ class _IterableFetcher(Fetcher):
             if self._ended and (source.drop_last or not samples):
                 samples = END
         self._exhausted = samples is END
-        return END if self._exhausted else source.collate_fn(samples)
+        return samples if self._exhausted or self._skips else source.collate_fn(samples)
 
     def state(self) -> FetcherState:
         dataset = self._source.dataset
-        if self._restored is not None:
+        if self._source.replay:
+            dataset_state = iterator_state = None
+        elif self._restored is not None:
             dataset_state, iterator_state = self._restored.dataset, self._restored.iterator
         else:
             iterator_state = try_to_serialize(self._iterator)

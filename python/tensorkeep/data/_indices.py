@@ -6,28 +6,29 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from tensorkeep.data import _randomness
+from tensorkeep.data import _epochs, _randomness, _wrapped
+from tensorkeep.data._epochs import EPOCHS, LABEL, NEXT
 from tensorkeep.data._generator import is_generator
 from tensorkeep.data._pickling import independent_copy
-from tensorkeep.data._plan import Epoch, Plan
-from tensorkeep.data._sampling import BatchIterator, Endless, RandomIterator, skip
+from tensorkeep.data._plan import Epoch, Places, Plan
+from tensorkeep.data._sampling import (
+    BatchIterator,
+    Endless,
+    RandomIterator,
+    ShardIterator,
+    innermost,
+    skip,
+)
 from tensorkeep.data._state import Position, SamplerState, StateMismatchError
 from tensorkeep.data._stateful import is_stateful, try_to_deserialize, try_to_serialize
-from tensorkeep.data._torch import SequentialSampler
+from tensorkeep.data._torch import BatchSampler as AnyBatchSampler
+from tensorkeep.data._torch import DistributedSampler, SequentialSampler
 from tensorkeep.data.sampler import BatchSampler, RandomSampler, StatefulDistributedSampler
 
 END: Any = object()
 _SECOND_BLOCK = "second_block"
-# A key in the sampler's recorded draws: its `epoch` at each recorded point. `end_epoch` adds the
-# point "next", for the epoch that a resume should go on to.
-EPOCHS = "epochs"
 # These draw from no global generator, and make a new state for every call.
 _KNOWN_SAMPLERS = (Endless, RandomSampler, SequentialSampler, StatefulDistributedSampler)
-
-
-def innermost(index_sampler: Any) -> Any:
-    """The sampler of single indices, as far as it can be told."""
-    return getattr(index_sampler, "sampler", index_sampler)
 
 
 def _is_known(index_sampler: Any) -> bool:
@@ -35,10 +36,9 @@ def _is_known(index_sampler: Any) -> bool:
     return type(sampler) in _KNOWN_SAMPLERS
 
 
-def has_unsaved_epoch(sampler: Any) -> bool:
-    """Whether its order follows `set_epoch` and it keeps no state, like `DistributedSampler`."""
-    has_epoch = hasattr(sampler, "set_epoch") and isinstance(getattr(sampler, "epoch", None), int)
-    return has_epoch and not is_stateful(sampler)
+def holder_of_epoch(plan: Plan) -> Any:
+    source = plan.source
+    return _epochs.holder_of_epoch(plan.index_sampler, source.dataset if source.iterable else None)
 
 
 def given_generators(plan: Plan) -> dict[str, Any]:
@@ -59,9 +59,21 @@ class Indices:
         self._moments = _randomness.RecordedDraws(
             epoch.key("sampler"), given_generators(plan), recorded
         )
-        self._epochs = dict(recorded.get(EPOCHS, {}))
+        self._epochs = {at: n for at, n in recorded.get(EPOCHS, {}).items() if at != NEXT}
+        self._holder = holder_of_epoch(plan)
+        self._passes_before = epoch.number
+        if self._holder is plan.source.dataset:
+            self._epochs.setdefault("open", self._holder.epoch)
+        self._reads_epoch_late = _wrapped.is_stream(self._holder) and not plan.source.num_workers
+        self._counts = plan.source.seeding == "sample" and not plan.source.iterable
+        self._is_batched = plan.source.batched or isinstance(self._sampler, AnyBatchSampler)
+        self._count = 0
+        # Under seeding="sample", those of the latest index batch.
+        self.places: Places | None = None
         self.drawn = 0
         self.ended = False
+        # The holder's epoch when the sampler ended, which may have moved it on.
+        self.epoch_at_end: int | None = None
         self.ahead: frozenset[int] = frozenset()
         self._iterator: Iterator[Any]
         # Until it has run, a restored sampler may still report the position it had before.
@@ -72,6 +84,8 @@ class Indices:
         else:
             self._restore(saved)
         iterator = self._iterator
+        if isinstance(iterator, BatchIterator):
+            iterator.is_in_our_loader = True
         # Such a state can be large, and can change in place.
         self.has_users_state = not self._known and (
             iterator.has_state()
@@ -89,12 +103,8 @@ class Indices:
     def _at(self, moment: str) -> AbstractContextManager[None]:
         if self._known:
             return nullcontext()
-        if has_unsaved_epoch(sampler := innermost(self._sampler)):
-            if moment not in self._epochs:
-                self._epochs[moment] = sampler.epoch
-                self._moments.recorded[EPOCHS] = dict(self._epochs)
-            elif self._epochs[moment] != sampler.epoch:
-                sampler.set_epoch(self._epochs[moment])
+        if self._holder is not None:
+            _epochs.set_epoch(self._holder, self._epochs.setdefault(moment, self._holder.epoch))
         return self._moments.at(moment)
 
     def next(self) -> Any:
@@ -105,6 +115,10 @@ class Indices:
                 index = next(self._iterator, END)
             else:
                 with self._at("first"):
+                    if self._holder is not None:
+                        self._epochs[LABEL] = self._label()
+                    if self._reads_epoch_late:
+                        self._epochs["open"] = self._holder.epoch
                     index = next(self._iterator, END)
                     if index is END and was_restored:
                         # The state was saved before this epoch's first batch, and so stood at the
@@ -116,13 +130,39 @@ class Indices:
                 break
             self.drawn += 1
             self.ended = type(self._iterator) is BatchIterator and self._iterator.met_end
+            if self._counts:
+                self._place(index)
             if self.drawn not in self.ahead:
                 return index
+        self.epoch_at_end = _epochs.epoch_of(self._holder)
         return END
+
+    def _label(self) -> int:
+        label: int | None = self._epochs.get(LABEL)
+        return _epochs.label_of(self._holder, self._passes_before) if label is None else label
+
+    def _place(self, index: Any) -> None:
+        sampler, first, step = innermost(self._sampler), 0, 1
+        if isinstance(shard := self._of_single_indices(), ShardIterator):
+            first, step = shard.places.start, shard.places.step
+        elif isinstance(sampler, DistributedSampler):
+            first, step = sampler.rank, sampler.num_replicas
+        self.places = Places(self._label(), first + self._count * step, step)
+        self._count += len(index) if self._is_batched else 1
+
+    def _of_single_indices(self) -> Any:
+        return getattr(self._iterator, "sampler_iter", self._iterator)
+
+    def meet_end(self) -> None:
+        """Lets a sampler that was saved after its last index use up its loaded cursor."""
+        if not self._known:
+            self.next()
 
     def is_known_to_be_spent(self) -> bool:
         if self.ended:
             return True
+        if isinstance(shard := self._of_single_indices(), ShardIterator) and not self.ahead:
+            return shard.is_spent()
         if not self._known or isinstance(innermost(self._sampler), Endless):
             return False
         return self.drawn + len(self.ahead) >= len(self._sampler)
@@ -133,18 +173,21 @@ class Indices:
         states = try_to_serialize(self._sampler), try_to_serialize(self._iterator)
         if self.has_users_state:
             states = independent_copy(states)
-        return SamplerState(*states, self.drawn, self.ended)
+        return SamplerState(*states, self.drawn, self.ended, self._count)
 
     def moments(self) -> dict[str, _randomness.States]:
-        iterator = getattr(self._iterator, "sampler_iter", self._iterator)
+        moments, iterator = dict(self._moments.recorded), self._of_single_indices()
+        if self._epochs:
+            moments[EPOCHS] = dict(self._epochs)
         if isinstance(iterator, RandomIterator) and iterator.second_block_state is not None:
-            return self._moments.recorded | {_SECOND_BLOCK: {"own": iterator.second_block_state}}
-        return self._moments.recorded
+            moments[_SECOND_BLOCK] = {"own": iterator.second_block_state}
+        return moments
 
     def _restore(self, saved: Position) -> None:
         sampler = innermost(self._sampler)
         self._load(saved)
         self.drawn, self.ended, self.ahead = saved.sampler.drawn, saved.sampler.ended, saved.ahead
+        self._count = saved.sampler.count
         # A generator function applies a loaded state only once it runs, so let it meet its end.
         # If it gives an index, it had rewound itself before the save: load that state again.
         if self.ended and not self._known and next(self._iterator, END) is not END:
@@ -154,10 +197,11 @@ class Indices:
             sampler.next_yielded = None
 
     def _load(self, saved: Position) -> None:
-        sampler_state, state, drawn, _ = independent_copy(saved.sampler)
+        sampler_state, state, drawn, *_ = independent_copy(saved.sampler)
         with self._at("open"):
             if sampler_state is not None:
-                try_to_deserialize(self._sampler, sampler_state)
+                with _randomness.standing():
+                    try_to_deserialize(self._sampler, sampler_state)
             iterator = self._iterator = iter(self._sampler)
         _check_kind(self._sampler, iterator, sampler_state, state)
         if isinstance(iterator, BatchIterator) and not iterator.has_state():
@@ -168,7 +212,9 @@ class Indices:
             if _SECOND_BLOCK in saved.sampler_moments:
                 inner = state.get("sampler_iter_state", state)
                 inner[_SECOND_BLOCK] = saved.sampler_moments[_SECOND_BLOCK]["own"]
-            try_to_deserialize(iterator, state)
+            # A `BatchIterator` also iterates its sampler, and tells the two apart by itself.
+            with nullcontext() if isinstance(iterator, BatchIterator) else _randomness.standing():
+                try_to_deserialize(iterator, state)
         elif drawn and sampler_state is None and not isinstance(self._sampler, Endless):
             with self._at("first"):
                 skip(iterator, drawn)

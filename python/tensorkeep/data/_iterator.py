@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from tensorkeep.data import _datapipes, _randomness, _state
+from tensorkeep._errors import warn
+from tensorkeep.data import _datapipes, _epochs, _randomness, _state
 from tensorkeep.data._generator import Generator, draw_seed
-from tensorkeep.data._indices import END, Indices, given_generators
+from tensorkeep.data._indices import END, Indices, given_generators, holder_of_epoch
 from tensorkeep.data._plan import Epoch, Plan
 from tensorkeep.data._state import Position
 from tensorkeep.data._torch import torch
@@ -37,7 +38,7 @@ def begin_epoch(plan: Plan, epoch: Epoch) -> tuple[Epoch, Indices]:
 
 
 def with_derived_seeds(plan: Plan, epoch: Epoch) -> Epoch:
-    """The seeds of an epoch under seeding="batch", where nothing is drawn."""
+    """The seeds of an epoch that has a seed of its own, where nothing is drawn."""
     seed = _randomness.derive_seed(epoch.key("workers") or ())
     shared_seed = _datapipes.draw_shared_seed(plan.source.dataset, Generator(seed))
     return epoch._replace(base_seed=seed, shared_seed=shared_seed)
@@ -62,7 +63,9 @@ class LoaderIterator(Iterator[Any]):
         self._plan = plan
         self._epoch = epoch
         self._indices = indices
-        self._num_yielded = 0
+        self._num_yielded = self._num_samples = 0
+        # Set when the loader loads a state, which only a later iterator follows.
+        self._is_superseded = False
         self._finished = False
         self._awaits_first_after_resume = False
         # What the position was when `next` was called. It holds until that call has succeeded.
@@ -79,6 +82,12 @@ class LoaderIterator(Iterator[Any]):
     def _is_known_to_be_spent(self) -> bool: ...
 
     def __next__(self) -> Any:
+        if self._is_superseded:
+            self._is_superseded = False
+            warn(
+                "this iterator was made before load_state_dict(), so it does not resume from that "
+                "state, and state_dict() no longer follows it. Call iter() after load_state_dict()"
+            )
         # All the time that a caller waits for data is spent in this call.
         start = time.monotonic()
         batch = END if self._finished else self._next_batch()
@@ -101,7 +110,7 @@ class LoaderIterator(Iterator[Any]):
 
     def _pinned(self, batch: Any) -> Any:
         """Pins the batch. That can fail or be interrupted, so do it before counting the batch."""
-        if self._plan.pin_memory:
+        if self._plan.source.pin_memory:
             return torch.utils.data._utils.pin_memory.pin_memory(batch)
         return batch
 
@@ -119,10 +128,18 @@ class LoaderIterator(Iterator[Any]):
             stacklevel=3,
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def _full_position(self) -> Position:
         position = self._position()
         generators = _randomness.capture(given_generators(self._plan)) | position.generators
-        return _state.write(replace(position, generators=generators, fit=self._plan.fit))
+        moments = dict(position.sampler_moments)
+        if position.finished and (holder := holder_of_epoch(self._plan)) is not None:
+            # The caller, or the sampler itself, may have moved the epoch on since the last batch.
+            epochs = moments.get(_epochs.EPOCHS, {})
+            moments[_epochs.EPOCHS] = epochs | {_epochs.NEXT: holder.epoch}
+        return replace(position, generators=generators, sampler_moments=moments, fit=self._plan.fit)
+
+    def state_dict(self) -> dict[str, Any]:
+        return _state.write(self._full_position())
 
     def __len__(self) -> int:
         return len(self._plan.index_sampler)

@@ -6,18 +6,12 @@ import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from tensorkeep.data import _collate, _datapipes, _randomness, _state
+from tensorkeep._errors import warn
+from tensorkeep.data import _collate, _datapipes, _epochs, _fit, _randomness, _state, _wrapped
 from tensorkeep.data._generator import check_generator, draw_seed
-from tensorkeep.data._indices import (
-    END,
-    EPOCHS,
-    Indices,
-    given_generators,
-    has_unsaved_epoch,
-    innermost,
-)
+from tensorkeep.data._indices import END, Indices, given_generators, holder_of_epoch
 from tensorkeep.data._iterator import (
     LoaderIterator,
     begin_epoch,
@@ -28,7 +22,7 @@ from tensorkeep.data._local import LocalIterator
 from tensorkeep.data._parallel import ParallelIterator
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan, Source
-from tensorkeep.data._sampling import Endless
+from tensorkeep.data._sampling import Endless, innermost
 from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._torch import (
     HAS_TORCH,
@@ -39,7 +33,7 @@ from tensorkeep.data._torch import (
     process_group,
     torch,
 )
-from tensorkeep.data.sampler import BatchSampler, RandomSampler, StatefulDistributedSampler
+from tensorkeep.data.sampler import BatchSampler, RandomSampler
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -51,19 +45,33 @@ def _require(condition: object, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+class Progress(NamedTuple):
+    """An epoch's number, and how much of it has been delivered."""
+
+    epoch: int
+    samples: int
+    batches: int
+
+
 class StatefulDataLoader(DataLoader[T_co]):
-    """torchdata's `StatefulDataLoader`, with its arguments and three more.
+    """torchdata's `StatefulDataLoader`, with its arguments and four more.
 
     framework: whether default collation gives tensors or arrays. The default is "torch" if that
         is installed.
     seeding: "worker" seeds each worker once, as torch does. "batch" derives each batch's
-        randomness from a seed, the epoch and the batch's number.
+        randomness from a seed, the epoch and the batch's number. "sample" derives each sample's
+        from a seed, the epoch and its place in the epoch's order, whatever rank reads it.
+    replay: resume an iterable dataset by reading the epoch again, and not by its own state.
     max_worker_restarts: how many dead workers to replace in an epoch before raising.
     """
 
     __module__ = "tensorkeep.data"
 
     _iterator: Any
+    replay = False
+    _has_checked_dataset = False
+    # The sampler's or dataset's epoch when the latest pass began, or the loader was built.
+    _epoch_seen: int | None = None
 
     def __init__(
         self,
@@ -87,8 +95,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         in_order: bool = True,
         snapshot_every_n_steps: int | None = 1,
         framework: Literal["numpy", "torch"] | None = None,
-        seeding: Literal["worker", "batch"] = "worker",
+        seeding: Literal["worker", "batch", "sample"] = "worker",
         max_worker_restarts: int = 0,
+        replay: bool = False,
     ) -> None:
         counts = {
             "num_workers": num_workers,
@@ -101,7 +110,10 @@ class StatefulDataLoader(DataLoader[T_co]):
             _require((count or 0) >= 0, f"{name} option should be non-negative, not {count}")
         _require(num_workers or prefetch_factor is None, "prefetch_factor needs num_workers > 0")
         _require(num_workers or not persistent_workers, "persistent_workers needs num_workers > 0")
-        _require(seeding in ("worker", "batch"), f"seeding is 'worker' or 'batch', not {seeding!r}")
+        _require(
+            seeding in ("worker", "batch", "sample"),
+            f"seeding is 'worker', 'batch' or 'sample', not {seeding!r}",
+        )
         _require(
             framework in (None, "numpy", "torch"),
             f"framework is 'numpy' or 'torch', not {framework!r}",
@@ -161,6 +173,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.snapshot_every_n_steps = snapshot_every_n_steps
         self.seeding = seeding
         self.max_worker_restarts = max_worker_restarts
+        self.replay = replay
 
         self.next_iter_state: dict[str, Any] | None = None
         # The next three have the names and meanings that they have in torch.
@@ -169,7 +182,15 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._iterator = None
         self._iterator_is_unused = False
         self._epochs_begun = 0
-        self._seed = draw_seed(generator) if seeding == "batch" else None
+        self._epoch_seen = _epochs.epoch_of(self._holder_of_epoch())
+        self._seed = None
+        if seeding == "sample" and isinstance(
+            inner := innermost(self._index_sampler), DistributedSampler
+        ):
+            # The one seed that all ranks are sure to share.
+            self._seed = int(getattr(inner, "seed", 0))
+        elif seeding != "worker":
+            self._seed = draw_seed(generator)
         self._is_built = True
         if HAS_TORCH:
             self.check_worker_number_rationality()
@@ -213,6 +234,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         return batches + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Any:
+        is_waiting = self._iterator_is_unused and self._iterator is not None
+        if is_waiting and self.num_workers and self._epoch_has_changed():
+            # `state_dict` made the iterator, and its workers have begun on the epoch of that time.
+            self._iterator, self._epochs_begun = None, self._epochs_begun - 1
         if not self._iterator_is_unused or self._iterator is None:
             self._start()
         self._iterator_is_unused = False
@@ -228,19 +253,95 @@ class StatefulDataLoader(DataLoader[T_co]):
         if self._iterator is None:
             self._start()
             self._iterator_is_unused = True
-        state: dict[str, Any] = self._iterator.state_dict()
-        return state
+        position = self._iterator._full_position()
+        if not self._has_checked_dataset:
+            self._has_checked_dataset = True
+            self._warn_of_flaw(position)
+        return _state.write(position)
+
+    def _warn_of_flaw(self, position: _state.Position) -> None:
+        if self.replay and position.iterable:
+            return
+        has_state = not all(fetcher.is_stateless for fetcher in position.fetchers)
+        flaw = _wrapped.flaw_of_state(self.dataset, iterable=position.iterable, has_state=has_state)
+        if flaw is not None:
+            warn(flaw)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Makes the next `iter()` resume from `state_dict`, or refuse it if it does not fit."""
-        self._iterator = None
         if state_dict != {}:
+            self._restore_epoch(state_dict)
             self.next_iter_state = state_dict
+            if self._iterator is not None:
+                self._iterator._is_superseded = True
+        self._iterator = None
+
+    @property
+    def position(self) -> Progress:
+        """The epoch, and the samples and batches of it that have been delivered.
+
+        After an epoch's loop, it is the start of the next. After `load_state_dict`, it is where
+        the loader will resume. With a `StatefulDistributedSampler`, all ranks' samples count.
+        """
+        holder = self._holder_of_epoch()
+        if self.next_iter_state is not None:
+            position = self._read(self.next_iter_state)
+        elif self._iterator is not None:
+            position = self._iterator._full_position()
+        else:
+            return Progress(_epochs.label_of(holder, self._epochs_begun), 0, 0)
+        epochs = position.sampler_moments.get(_epochs.EPOCHS, {})
+        label = epochs.get(_epochs.LABEL)
+        if label is None:
+            label = _saved_epoch(position) or position.epoch.number
+        if position.finished:
+            return Progress(max(label + 1, epochs.get(_epochs.NEXT, 0)), 0, 0)
+        batches = position.step + position.steps_since
+        return Progress(label, _fit.samples_of_all_ranks(position), batches)
+
+    def _can_take_over(self, state: Any = None) -> bool:
+        """Whether a state from another world size can fit, or whether this one does."""
+        plan = self._plan(pin_memory=False)
+        if state is None or not _fit.can_deal(plan):
+            return _fit.can_deal(plan)
+        with suppress(_state.StateMismatchError):
+            return not _fit.fitted(self._read(state), plan).from_torchdata
+        return False
+
+    def _read(self, state: dict[str, Any]) -> _state.Position:
+        return _state.read(state, self._next_epoch(), self.batch_size)
+
+    def _holder_of_epoch(self) -> Any:
+        stream = self.dataset if self._dataset_kind else None
+        return _epochs.holder_of_epoch(self._index_sampler, stream)
+
+    def _epoch_has_changed(self) -> bool:
+        """Whether the caller has set another epoch since the loader last looked."""
+        seen = self._epoch_seen
+        if self._iterator is not None and self._iterator._finished:
+            at_end = self._iterator._indices.epoch_at_end
+            seen = seen if at_end is None else at_end
+        return _epochs.epoch_of(self._holder_of_epoch()) != seen
+
+    def _restore_epoch(self, state: dict[str, Any]) -> None:
+        """Sets the saved epoch now, so that a later `set_epoch` wins. A recent one wins too."""
+        holder = self._holder_of_epoch()
+        if holder is None or self._epoch_has_changed():
+            return
+        if _epochs.was_set(holder) and not self._epochs_begun and self.next_iter_state is None:
+            return
+        # `iter()` reports a state that cannot be read.
+        with suppress(_state.StateMismatchError):
+            _epochs.set_epoch(holder, _saved_epoch(self._read(state)))
+            self._epoch_seen = holder.epoch
 
     def _start(self) -> None:
-        plan = self._plan()
-        if self.next_iter_state is not None and self._resume(plan, self.next_iter_state):
-            return
+        plan = self._plan(self.pin_memory and _can_pin())
+        if self.next_iter_state is None or not self._resume(plan, self.next_iter_state):
+            self._begin_epoch(plan)
+        self._epoch_seen = _epochs.epoch_of(holder_of_epoch(plan))
+
+    def _begin_epoch(self, plan: Plan) -> None:
         epoch = self._next_epoch()
         if plan.persistent and self._iterator is not None and self._iterator.broken is None:
             self._iterator.begin_next_epoch(plan, epoch)
@@ -254,16 +355,22 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _resume(self, plan: Plan, state: dict[str, Any]) -> bool:
         """Goes back to the saved position. False if that is the end of an epoch."""
-        saved = _state.read(state, plan, self._next_epoch())
-        warn_of_replay(saved)
+        saved = _fit.fitted(self._read(state), plan)
+        if not self.replay:
+            warn_of_replay(saved)
         epoch = saved.epoch
         if epoch.base_seed is None and epoch.seed is not None:
             epoch = epoch._replace(base_seed=with_derived_seeds(plan, epoch).base_seed)
-        sampler = innermost(plan.index_sampler)
-        chosen_epoch = _epoch_after(sampler, saved) if saved.finished else None
+        holder = holder_of_epoch(plan)
+        chosen_epoch = _epochs.epoch_of(holder) if saved.finished else None
+        if saved.finished and _saved_epoch(saved) is None and is_stateful(holder):
+            # Only the holder's own state can tell.
+            chosen_epoch = chosen_epoch if self._epoch_has_changed() else None
+        if holder is self.dataset and saved.step and not saved.finished:
+            _warn_of_other_epoch(holder, saved)
         iterator: LoaderIterator | None = None
         # An unbroken run made these draws before the state was saved.
-        with _randomness.globals_put_back():
+        with _randomness.keeping_what_stands(), _randomness.globals_put_back():
             indices = Indices(plan, epoch, saved)
             if saved.finished and plan.source.num_workers and not plan.persistent:
                 # The next epoch has new workers, so only the sampler has anything to carry over.
@@ -272,15 +379,14 @@ class StatefulDataLoader(DataLoader[T_co]):
             else:
                 iterator = _iterator_class(plan)(plan, epoch, indices, saved)
         _randomness.restore(given_generators(plan), saved.generators)
-        if chosen_epoch is not None:
-            sampler.set_epoch(chosen_epoch)
+        _epochs.set_epoch(holder, chosen_epoch)
         self._iterator, self.next_iter_state = iterator, None
         self._epochs_begun, self._seed = epoch.number + 1, epoch.seed
         if iterator is not None and not saved.finished:
             iterator._expect_remainder()
         return not saved.finished
 
-    def _plan(self) -> Plan:
+    def _plan(self, pin_memory: bool) -> Plan:
         if self.num_workers and self.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be at least 1")
         if self.timeout and not self.num_workers:
@@ -293,60 +399,49 @@ class StatefulDataLoader(DataLoader[T_co]):
             batch_size=self.batch_size,
             drop_last=self.drop_last,
             collate_fn=self.collate_fn,
+            has_own_collate=self.collate_fn
+            is not _collate.choose(self.framework, self.batch_sampler is not None),
             worker_init_fn=self.worker_init_fn,
             num_workers=self.num_workers,
             world_size=world_size,
             rank=rank,
+            seeding=self.seeding,
+            replay=self.replay,
+            pin_memory=pin_memory,
         )
+        # Between snapshots, batches are fetched again and dropped. Those that came out of order
+        # cannot be, and a replay sends nothing that it skips.
+        is_every_step = not self.in_order or (self.replay and source.iterable)
         return Plan(
             source,
             self._index_sampler,
             self.generator,
-            pin_memory=self.pin_memory and _can_pin(),
             timeout=self.timeout,
             context=self.multiprocessing_context or multiprocessing,
             prefetch_factor=self.prefetch_factor or 2,
             persistent=self.persistent_workers and self.num_workers > 0,
             in_order=self.in_order,
-            # Batches that came out of order could not be fetched again and dropped.
-            snapshot_interval=(self.snapshot_every_n_steps or 0) if self.in_order else 1,
+            snapshot_interval=1 if is_every_step else self.snapshot_every_n_steps or 0,
             max_worker_restarts=self.max_worker_restarts,
-            fit=self._fit(world_size),
+            fit=_fit.settings(source, self._index_sampler, self.in_order),
         )
 
-    def _fit(self, world_size: int) -> dict[str, Any]:
-        index_sampler = self._index_sampler
-        fit = {
-            "kind of dataset": "iterable" if self._dataset_kind else "map-style",
-            "batch size": _plain_int(getattr(index_sampler, "batch_size", None)),
-            "world size": _plain_int(getattr(innermost(index_sampler), "num_replicas", world_size)),
-            "seeding": self.seeding,
-        }
-        sampler = innermost(index_sampler)
-        if isinstance(sampler, DistributedSampler):
-            fit["sampler's seed"] = (
-                _plain_int(getattr(sampler, "seed", None))
-                if getattr(sampler, "shuffle", False)
-                else None
-            )
-        # The length of a stream with a state may be what is left of it.
-        if not (self._dataset_kind and is_stateful(self.dataset)):
-            # torchdata does not ask, so a dataset may refuse in any way.
-            with suppress(Exception):
-                fit["dataset length"] = len(self.dataset)  # type: ignore[arg-type]
-        return fit
+
+def _saved_epoch(saved: _state.Position) -> int | None:
+    """The sampler's or dataset's epoch for the first pass after a resume, if it was saved."""
+    epochs = saved.sampler_moments.get(_epochs.EPOCHS, {})
+    epoch: int | None = epochs.get(_epochs.NEXT if saved.finished else "open")
+    return _state.distributed_state(saved.sampler).get("epoch") if epoch is None else epoch
 
 
-def _epoch_after(sampler: Any, saved: _state.Position) -> Any:
-    """The sampler's epoch for the pass after a finished one. None leaves it as it was saved."""
-    if has_unsaved_epoch(sampler):
-        return saved.sampler_moments.get(EPOCHS, {}).get("next", sampler.epoch)
-    is_set = isinstance(sampler, StatefulDistributedSampler) and sampler._epoch_was_set
-    return sampler.epoch if is_set else None
-
-
-def _plain_int(value: Any) -> int | None:
-    return value.__index__() if hasattr(value, "__index__") else None
+def _warn_of_other_epoch(dataset: Any, saved: _state.Position) -> None:
+    epochs = saved.sampler_moments.get(_epochs.EPOCHS)
+    if epochs and dataset.epoch not in epochs.values():
+        warn(
+            f"the state was saved in the dataset's epoch {epochs['open']}, and its epoch is now "
+            f"{dataset.epoch}, so this pass is not the rest of the saved one. Go on from "
+            "loader.position.epoch"
+        )
 
 
 def _iterator_class(plan: Plan) -> type[LocalIterator | ParallelIterator]:
@@ -358,5 +453,5 @@ def _can_pin() -> bool:
         device = torch.accelerator.current_accelerator()
         if device is not None and device.type != "mps":
             return True
-    warnings.warn("pin_memory is set, but there is no accelerator to pin memory for", stacklevel=5)
+    warnings.warn("pin_memory is set, but there is no accelerator to pin memory for", stacklevel=4)
     return False

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from tensorkeep.data import _datapipes
 from tensorkeep.data._fetcher import open_fetcher
 from tensorkeep.data._generator import draw_seed
-from tensorkeep.data._indices import END, Indices, innermost
+from tensorkeep.data._indices import END, Indices
 from tensorkeep.data._iterator import LoaderIterator, logger
 from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan
 from tensorkeep.data._randomness import States, capture
+from tensorkeep.data._sampling import innermost
 from tensorkeep.data._stacking import without_workers
 from tensorkeep.data._state import FetcherState, Position, SamplerState
 from tensorkeep.data.sampler import RandomSampler
@@ -23,6 +24,7 @@ class _Before(NamedTuple):
     """Where a resume goes back to if the fetch fails or is interrupted."""
 
     step: int
+    samples: int
     fetched: int
     # `None` for the user's own state, which would have to be copied for every batch.
     sampler: SamplerState | None
@@ -39,7 +41,9 @@ class LocalIterator(LoaderIterator):
         self._fetcher = open_fetcher(source, epoch, 0, saved.fetchers[0] if saved else None)
         if saved is None:
             return
-        self._num_yielded = saved.step
+        self._num_yielded, self._num_samples = saved.step, saved.samples
+        if saved.finished and not saved.iterable:
+            indices.meet_end()
         sampler = innermost(plan.index_sampler)
         shares = isinstance(sampler, RandomSampler) and sampler.generator is plan.generator
         if saved.from_torchdata and shares and not sampler.replacement:
@@ -51,12 +55,15 @@ class LocalIterator(LoaderIterator):
         if self._before is None:
             sampler = None if indices.has_users_state else indices.state()
             generators = capture(indices.generators_in_use) if sampler else {}
-            self._before = _Before(self._num_yielded, self._fetcher.fetched, sampler, generators)
+            self._before = _Before(
+                self._num_yielded, self._num_samples, self._fetcher.fetched, sampler, generators
+            )
         index = indices.next()
-        batch = END if index is END else self._fetcher.fetch(index, indices.drawn)
+        batch = END if index is END else self._fetcher.fetch(index, indices.drawn, indices.places)
         if batch is not END:
             batch = self._pinned(batch)
             self._num_yielded += 1
+            self._num_samples += self._fetcher.size
         return batch
 
     def _is_known_to_be_spent(self) -> bool:
@@ -90,6 +97,7 @@ class LocalIterator(LoaderIterator):
             fetchers=[fetcher],
             step=self._num_yielded if before is None else before.step,
             finished=self._finished,
+            samples=self._num_samples if before is None else before.samples,
             ahead=frozenset(number for number in indices.ahead if number > sampler.drawn),
             sampler_moments=moments,
             generators={} if before is None else before.generators,

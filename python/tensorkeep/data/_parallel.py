@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tensorkeep.data import _datapipes, _process
+from tensorkeep.data import _datapipes, _parcel, _process
 from tensorkeep.data._indices import END, Indices
 from tensorkeep.data._iterator import LoaderIterator, logger, with_derived_seeds
 from tensorkeep.data._pickling import independent_copy
@@ -36,6 +36,7 @@ class _Snapshot(NamedTuple):
     versions: list[Any]
     step: int
     last_worker: int
+    samples: int
     steps_since: int = 0
     errors_since: int = 0
 
@@ -52,8 +53,7 @@ class ParallelIterator(LoaderIterator):
         self.broken: str | None = None
         self._restarts = 0
         try:
-            for worker_id in range(plan.source.num_workers):
-                self._workers.append(Worker(plan, worker_id))
+            self._start_workers()
             if saved is None:
                 self._begin(None)
             else:
@@ -61,6 +61,12 @@ class ParallelIterator(LoaderIterator):
         except BaseException:
             self._stop_workers()
             raise
+
+    def _start_workers(self) -> None:
+        plan = self._plan
+        sources = _parcel.for_workers(plan.source, plan.context, plan.source.num_workers)
+        for worker_id, source in enumerate(sources):
+            self._workers.append(Worker(plan, worker_id, source))
 
     def begin_next_epoch(self, plan: Plan, epoch: Epoch) -> None:
         """Starts over with the same, persistent, workers."""
@@ -85,7 +91,7 @@ class ParallelIterator(LoaderIterator):
     def _begin(self, saved: Position | None) -> None:
         workers = self._workers
         self._num_yielded = saved.step if saved else 0
-        self._errors = 0
+        self._errors = self._num_samples = 0
         self._last_worker = self._turn = saved.last_worker if saved else len(workers) - 1
         # The sampler's state after each index batch that is with a worker, oldest first.
         self._out: deque[tuple[int, SamplerState | None]] = deque()
@@ -121,6 +127,9 @@ class ParallelIterator(LoaderIterator):
         else:
             self._begin(saved)
         self._drop(saved.steps_since + saved.errors_since)
+        assert self._snapshot is not None
+        self._num_samples = saved.samples
+        self._snapshot = self._snapshot._replace(samples=saved.samples)
         if saved.finished:
             while self._advance(in_order=True) is not None:
                 pass
@@ -155,7 +164,9 @@ class ParallelIterator(LoaderIterator):
             step, number = self._num_yielded + len(self._out) + 1, self._indices.drawn
             capture = self._may_be_snapshot(step, step)
             state = self._indices.state() if capture else None
-            worker.send((index, number), capture=capture, number=number)
+            places = self._indices.places
+            task = (index, number) if places is None else (index, number, places)
+            worker.send(task, capture=capture, number=number)
             self._out.append((number, state))
 
     def _may_be_snapshot(self, earliest: int, latest: int) -> bool:
@@ -234,6 +245,7 @@ class ParallelIterator(LoaderIterator):
         if not delivers:
             return
         self._last_worker = worker.id
+        self._num_samples += reply.size
         assert self._snapshot is not None
         # Keep the worker's state for the current snapshot, since an interrupt can still stop this
         # batch from reaching the caller.
@@ -241,7 +253,9 @@ class ParallelIterator(LoaderIterator):
         interval = self._plan.snapshot_interval
         if not (interval and self._num_yielded % interval == 0 and self._take_snapshot()):
             self._snapshot = self._snapshot._replace(
-                steps_since=self._num_yielded - self._snapshot.step, errors_since=self._errors
+                steps_since=self._num_yielded - self._snapshot.step,
+                errors_since=self._errors,
+                samples=self._num_samples,
             )
 
     def _take_snapshot(self) -> bool:
@@ -258,6 +272,7 @@ class ParallelIterator(LoaderIterator):
             versions,
             self._num_yielded,
             self._last_worker,
+            self._num_samples,
         )
         self._errors = 0
         return True
@@ -334,6 +349,7 @@ class ParallelIterator(LoaderIterator):
             fetchers=[worker.state(snapshot.versions[worker.id]) for worker in self._workers],
             step=snapshot.step,
             finished=self._finished,
+            samples=snapshot.samples,
             last_worker=snapshot.last_worker,
             steps_since=snapshot.steps_since,
             errors_since=snapshot.errors_since,

@@ -17,10 +17,14 @@ class Source:
     batch_size: int | None
     drop_last: bool
     collate_fn: Callable[[Any], Any]
+    has_own_collate: bool
     worker_init_fn: Callable[[int], None] | None
     num_workers: int
     world_size: int
     rank: int
+    seeding: str
+    replay: bool
+    pin_memory: bool
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,6 @@ class Plan:
     source: Source
     index_sampler: Any
     generator: Any
-    pin_memory: bool
     timeout: float
     context: Any
     prefetch_factor: int
@@ -47,12 +50,20 @@ class Plan:
 
 class Epoch(NamedTuple):
     number: int
-    # Set by seeding="batch" only.
+    # None under seeding="worker".
     seed: int | None
     len_called: int | None
     base_seed: int | None = None
     shared_seed: int | None = None
 
     def key(self, *purpose: int | str) -> tuple[int | str, ...] | None:
-        """What seeding="batch" derives the randomness for `purpose` from."""
+        """What the randomness for `purpose` is derived from, if there is a seed."""
         return None if self.seed is None else (self.seed, self.number, *purpose)
+
+
+class Places(NamedTuple):
+    """Where a batch's samples are in the epoch's order, which seeding="sample" seeds them by."""
+
+    epoch: int
+    first: int
+    step: int

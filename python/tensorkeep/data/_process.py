@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from tensorkeep import _forks
 from tensorkeep._native import Inbox, Mirror
-from tensorkeep.data import _worker
-from tensorkeep.data._plan import Plan
+from tensorkeep.data import _parcel, _worker
+from tensorkeep.data._plan import Plan, Source
 from tensorkeep.data._protocol import (
     CAPTURE,
     FATAL,
@@ -44,10 +44,12 @@ class Reply(NamedTuple):
     outcome: int
     failure: Failure | None
     parts: list[Any]
+    # The number of samples in the batch.
+    size: int
 
 
 class Worker:
-    def __init__(self, plan: Plan, worker_id: int) -> None:
+    def __init__(self, plan: Plan, worker_id: int, source: Source | _parcel.Parcel) -> None:
         self.id = worker_id
         self.tasks: deque[Task] = deque()
         self.exhausted = False
@@ -60,20 +62,20 @@ class Worker:
         self._deltas: deque[tuple[int, bytes]] = deque()
         # What a restarted worker must do again to get from the mirror's state to the present.
         self._answered: deque[Task] = deque()
-        self._start()
+        self._start(source)
 
-    def _start(self) -> None:
+    def _start(self, source: Source | _parcel.Parcel) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self.inbox = Inbox(ours, pin=self._plan.pin_memory)
-            arguments = theirs, self._plan.source, self.id, os.getpid()
+            self.inbox = Inbox(ours, pin=self._plan.source.pin_memory)
+            arguments = theirs, source, self.id, os.getpid()
             self.process = self._plan.context.Process(
                 target=_worker.run, args=arguments, daemon=True
             )
             self.process.start()
         self._reaped = False
 
-    def send(self, body: Begin | tuple[Any, int], *, capture: bool, number: int = 0) -> None:
+    def send(self, body: Begin | tuple[Any, ...], *, capture: bool, number: int = 0) -> None:
         self._serial += 1
         message = (CAPTURE if capture else PLAIN) + pickle.dumps((self._serial, body), 5)
         self.tasks.append(Task(self._serial, number, message))
@@ -84,7 +86,7 @@ class Worker:
         parts = self.inbox.receive()
         if parts is None:
             return None
-        serial, outcome, failure = pickle.loads(parts.pop())
+        serial, outcome, failure, size = pickle.loads(parts.pop())
         task = self.tasks.popleft()
         if serial != task.serial and outcome != FATAL:
             raise RuntimeError(f"a reply of DataLoader worker {self.id} was lost to an interrupt")
@@ -94,7 +96,7 @@ class Worker:
             self._deltas.append((serial, delta))
         if self._plan.max_worker_restarts:
             self._answered.append(task)
-        return Reply(task, outcome, failure, parts)
+        return Reply(task, outcome, failure, parts, size)
 
     def advance_state(self, version: int) -> None:
         """Applies the waiting deltas up to `version`. Earlier states can no longer be read."""
@@ -111,7 +113,7 @@ class Worker:
 
     def restart(self, begin: Begin | None) -> None:
         """Starts a new process from the state in `begin`, and gives it the old one's tasks."""
-        self._start()
+        self._start(*_parcel.for_workers(self._plan.source, self._plan.context, 1))
         if begin is not None:
             self.inbox.send(SILENT + pickle.dumps((0, begin), 5))
         for task in self._answered:

@@ -1,8 +1,9 @@
 """What the parent and a worker say to each other.
 
 A task is one byte of mode and a pickle: `(serial, Begin)` or `(serial, (index, number))`.
+Under seeding="sample", the batch's `Places` follow the number.
 A reply is the batch's parts if there is a batch, the state's delta, and a pickled
-`(serial, outcome, Failure or None)`.
+`(serial, outcome, Failure or None, number of samples)`.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import random
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,33 @@ def globals_put_back() -> Iterator[None]:
         yield
     finally:
         restore_globals(states)
+
+
+_standing: ContextVar[States | None] = ContextVar("standing", default=None)
+
+
+@contextmanager
+def keeping_what_stands() -> Iterator[None]:
+    """Afterwards, sets the global generators as the `standing` blocks within it left them."""
+    states: States = {}
+    token = _standing.set(states)
+    try:
+        yield
+    finally:
+        _standing.reset(token)
+    restore_globals(states)
+
+
+@contextmanager
+def standing(but: Iterable[str] = ()) -> Iterator[None]:
+    """For the user's `load_state_dict`: what it does to a global generator outlasts the resume."""
+    states = _standing.get()
+    before = {} if states is None else capture_globals(_GLOBALS.keys() - but)
+    yield
+    if states is not None:
+        states |= {
+            name: now for name, now in capture_globals(before).items() if now != before[name]
+        }
 
 
 def _digest(key: Key) -> bytes:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Protocol, Self
 
 from tensorkeep._native import Permutation, Twister
 from tensorkeep.data._generator import as_bytes, as_state, draw
+from tensorkeep.data._randomness import standing
 from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._torch import Sampler
 
 _DRAWS_WITH_REPLACEMENT = 32
+
+
+def innermost(index_sampler: Any) -> Any:
+    """The sampler of single indices, as far as it can be told."""
+    return getattr(index_sampler, "sampler", index_sampler)
 
 
 def up_to(iterator: Iterator[Any], count: int) -> Iterator[Any]:
@@ -115,6 +122,18 @@ class RandomIterator(BulkIterator):
             self._draw_up_to(-(-yielded // self._block_length))
 
 
+@dataclass
+class Pass:
+    """What a `StatefulDistributedSampler` knows of its latest iterator."""
+
+    # The epoch of the order that is being read, which `set_epoch` does not change.
+    epoch: int | None = None
+    # The place in the order at which rank 0's share begins. A change of world size can shift it.
+    offset: int = 0
+    met_end: bool = False
+    is_dropped: bool = False
+
+
 class _ShardedSampler(Protocol):
     """What a `ShardIterator` reads and updates in its `StatefulDistributedSampler`."""
 
@@ -122,12 +141,14 @@ class _ShardedSampler(Protocol):
     num_replicas: int
     rank: int
     total_size: int
+    drop_last: bool
     shuffle: bool
     seed: int
     epoch: int
     yielded: int
     next_yielded: int | None
-    _running_epoch: int | None
+    _pass: Pass
+    _loaded: Pass
 
 
 class ShardIterator(BulkIterator):
@@ -136,28 +157,56 @@ class ShardIterator(BulkIterator):
     def __init__(self, sampler: _ShardedSampler) -> None:
         self._sampler = sampler
         self._length = len(sampler.dataset)
-        self._at = sampler.yielded = sampler.next_yielded or 0
         self._started = False
         self._order: Permutation | None = None
-        sampler._running_epoch = None
+        self._pass = sampler._pass = Pass()
+        self._cursor_epoch = sampler._loaded.epoch
+        if self._is_another_epoch():
+            sampler.next_yielded = None
+        resumes = sampler.next_yielded is not None
+        self._begin_at(sampler.next_yielded or 0, sampler._loaded.offset if resumes else 0)
+        # A loader may discard an iterator unread, so a loaded cursor waits for one that is read.
+        # At the end of an epoch there is nothing to read, and it must not empty the next pass.
+        if self.is_spent():
+            sampler.next_yielded = None
+
+    def _is_another_epoch(self) -> bool:
+        return self._cursor_epoch not in (None, self._sampler.epoch)
+
+    def _begin_at(self, yielded: int, offset: int) -> None:
+        sampler = self._sampler
+        self._at = sampler.yielded = yielded
+        self._pass.offset, end = offset, sampler.total_size
+        if offset:
+            share, rest = divmod(self._length - offset, sampler.num_replicas)
+            end = offset + (share + bool(rest and not sampler.drop_last)) * sampler.num_replicas
+        self.places = range(offset + sampler.rank, end, sampler.num_replicas)
+
+    def is_spent(self) -> bool:
+        return self._at >= len(self.places)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pass"):
+            self._pass.is_dropped = True
 
     def _start(self) -> None:
-        # This waits for the first index, because a loader may discard an iterator unread, and
-        # `set_epoch` may be called after `iter`.
+        # This waits for the first index, because `set_epoch` may be called after `iter`.
         sampler = self._sampler
+        if self._is_another_epoch():
+            self._begin_at(0, 0)
         if sampler.shuffle:
             twister = Twister.from_seed(int(sampler.seed + sampler.epoch) % 2**64)
             self._order = twister.permutation(self._length)
         sampler.next_yielded = None
-        sampler._running_epoch = sampler.epoch
+        sampler._pass, self._pass.epoch = self._pass, sampler.epoch
         self._started = True
 
     def take(self, count: int) -> list[int]:
         if not self._started:
             self._start()
         sampler, length, order = self._sampler, self._length, self._order
-        places = range(sampler.rank, sampler.total_size, sampler.num_replicas)
-        places = places[self._at : self._at + count]
+        places = self.places[self._at : self._at + count]
+        self._pass.met_end = len(places) < count
         if order is None:
             indices = [place % length for place in places]
         else:
@@ -169,6 +218,8 @@ class ShardIterator(BulkIterator):
 
 
 class BatchIterator(Iterator[list[Any]]):
+    is_in_our_loader = False
+
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler
         self.sampler_iter = iter(sampler)
@@ -222,4 +273,5 @@ class BatchIterator(Iterator[list[Any]]):
 def _load(target: object, state: dict[str, Any]) -> None:
     if not is_stateful(target):
         raise ValueError(f"a sampler's state was saved, but {type(target)} is not Stateful")
-    target.load_state_dict(state)
+    with standing():
+        target.load_state_dict(state)

@@ -6,11 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tensorkeep.data._plan import Epoch, Plan
+from tensorkeep.data._epochs import EPOCHS, LABEL, NEXT
+from tensorkeep.data._plan import Epoch
 from tensorkeep.data._randomness import States, from_json, to_json
 
 KEY = "_tensorkeep"
-VERSION = 1
+# A state has version 2 only if a reader of version 1 would resume it wrongly. It then lists what
+# it needs of a reader: OFFSET for a sampler's `offset`, and READ_SEED for that recorded draw.
+VERSIONS = (1, 2)
+OFFSET, READ_SEED = "offset", "read seed"
 
 
 class StateMismatchError(ValueError, AssertionError):
@@ -24,6 +28,8 @@ class SamplerState(NamedTuple):
     iterator: Any
     drawn: int
     ended: bool
+    # The indices in the `drawn` batches. Only seeding="sample" counts them.
+    count: int = 0  # type: ignore[assignment]
 
 
 class FetcherState(NamedTuple):
@@ -53,6 +59,8 @@ class Position:
     # Batches delivered when the two fields above were taken.
     step: int
     finished: bool
+    # Samples delivered in the epoch, with those of `steps_since`.
+    samples: int = 0
     last_worker: int = 0
     # Batches delivered and errors raised since then. A resume fetches them again and drops them.
     steps_since: int = 0
@@ -99,7 +107,7 @@ def write(position: Position) -> dict[str, Any]:
         state = {"_snapshot": snapshot, "_steps_since_snapshot": position.steps_since}
     state["_iterator_finished"] = position.finished
     state[KEY] = {
-        "version": VERSION,
+        "version": 1,
         "fit": dict(position.fit),
         "epoch": epoch.number,
         "seed": epoch.seed,
@@ -118,31 +126,45 @@ def write(position: Position) -> dict[str, Any]:
             for fetcher in position.fetchers
         ],
     }
+    if position.samples != _samples_if_full(position):
+        state[KEY]["samples"] = position.samples
+    if position.fit.get("seeding") == "sample":
+        state[KEY]["indices_drawn"] = sampler.count
+    needs = [OFFSET] * (OFFSET in distributed_state(sampler))
+    needs += [READ_SEED] * any(READ_SEED in fetcher.moments for fetcher in position.fetchers)
+    if needs:
+        state[KEY] |= {"version": 2, "needs": needs}
     return state
 
 
-def read(state: Mapping[str, Any], plan: Plan, next_epoch: Epoch) -> Position:
-    """The position for a loader with this plan. `next_epoch` supplies what torchdata leaves out."""
+def _samples_if_full(position: Position) -> int:
+    batch_size: int = position.fit.get("batch size") or 1
+    return (position.step + position.steps_since) * batch_size
+
+
+def distributed_state(sampler: SamplerState) -> dict[str, Any]:
+    """The state of a `StatefulDistributedSampler`, batched or not. Empty for other samplers."""
+    state = sampler.sampler
+    if isinstance(sampler.iterator, dict):
+        state = sampler.iterator.get("sampler_state")
+    is_ours = isinstance(state, dict) and state.keys() - {OFFSET} == {"yielded", "epoch"}
+    return state if is_ours else {}
+
+
+def read(state: Mapping[str, Any], next_epoch: Epoch, batch_size: int | None) -> Position:
+    """The saved position. The other arguments supply what torchdata leaves out."""
     try:
         position = _read_torchdata(state, next_epoch)
         if KEY in state:
-            position = _read_ours(state[KEY], position)
+            return _read_ours(state[KEY], position)
+        batches = position.step + position.steps_since
+        return replace(position, samples=batches * (batch_size or 1))
     except StateMismatchError:
         raise
     except KeyError as error:
         raise StateMismatchError(f"this is not a loader's state: it lacks {error}") from error
     except (TypeError, ValueError, AttributeError) as error:
         raise StateMismatchError(f"this is not a loader's state: {error}") from error
-    saved = {"kind of dataset": "iterable" if position.iterable else "map-style", **position.fit}
-    for name, value in saved.items():
-        if plan.fit.get(name, value) != value:
-            raise StateMismatchError(
-                f"the state does not fit this loader: its {name} is {value!r}, "
-                f"and the loader's is {plan.fit[name]!r}"
-            )
-    if position.num_workers != plan.source.num_workers:
-        return _for_other_workers(position, plan.source.num_workers)
-    return position
 
 
 def _count(value: Any) -> int:
@@ -198,14 +220,21 @@ def _read_torchdata(state: Mapping[str, Any], epoch: Epoch) -> Position:
 
 
 def _read_ours(ours: Mapping[str, Any], position: Position) -> Position:
-    if ours["version"] != VERSION:
+    version = ours["version"]
+    if version not in VERSIONS:
         raise StateMismatchError(
-            f"the state has version {ours['version']!r}, and this tensorkeep reads {VERSION}"
+            f"the state has version {version!r}, and this tensorkeep reads up to {VERSIONS[-1]}"
         )
-    return replace(
+    if version == 2 and not set(ours.get("needs") or [None]) <= {OFFSET, READ_SEED}:
+        raise StateMismatchError(
+            f"the state has version 2, with needs that are unknown: {ours.get('needs')!r}"
+        )
+    position = replace(
         position,
         epoch=position.epoch._replace(number=_count(ours["epoch"]), seed=ours["seed"]),
-        sampler=position.sampler._replace(ended=ours["sampler_ended"]),
+        sampler=position.sampler._replace(
+            ended=ours["sampler_ended"], count=_count(ours.get("indices_drawn", 0))
+        ),
         fetchers=[
             fetcher._replace(
                 fetched=_count(fields["fetched"]),
@@ -222,36 +251,7 @@ def _read_ours(ours: Mapping[str, Any], position: Position) -> Position:
         fit=dict(ours["fit"]),
         from_torchdata=False,
     )
-
-
-def _for_other_workers(position: Position, num_workers: int) -> Position:
-    if (
-        position.from_torchdata
-        or position.epoch.seed is None
-        or position.iterable
-        or not all(fetcher.is_stateless for fetcher in position.fetchers)
-    ):
-        raise StateMismatchError(
-            f"the state does not fit this loader: its num_workers is {position.num_workers}, and "
-            f"the loader's is {num_workers}. Only a stateless map-style dataset with "
-            'seeding="batch" can change it'
-        )
-    ahead, number = set(position.ahead), position.sampler.drawn
-    for _ in range(position.steps_since + position.errors_since):
-        while number in ahead or number == position.sampler.drawn:
-            number += 1
-        ahead.add(number)
-    step = position.step + position.steps_since
-    return replace(
-        position,
-        num_workers=num_workers,
-        fetchers=[FetcherState()] * max(num_workers, 1),
-        step=step,
-        last_worker=(step - 1) % max(num_workers, 1),
-        steps_since=0,
-        errors_since=0,
-        ahead=frozenset(ahead),
-    )
+    return replace(position, samples=_count(ours.get("samples", _samples_if_full(position))))
 
 
 def end_epoch(state: dict[str, Any]) -> None:
@@ -260,12 +260,14 @@ def end_epoch(state: dict[str, Any]) -> None:
     The sampler's epoch moves on too, for callers that use `set_epoch` only after the workers have
     been given their indices. Anything that is not a loader's state is left alone.
     """
-    if "_iterator_finished" not in state:
+    if "_iterator_finished" not in state or state["_iterator_finished"]:
         return
     state["_iterator_finished"] = True
     main = state.get("_snapshot", {}).get("_main_snapshot", state)
-    sampler = (main.get("_sampler_iter_state") or {}).get("sampler_state")
-    if isinstance(sampler, dict) and sampler.keys() == {"yielded", "epoch"}:
+    states = main.get("_index_sampler_state"), main.get("_sampler_iter_state")
+    if sampler := distributed_state(SamplerState(*states, drawn=0, ended=False)):
         sampler["epoch"] += 1
-    elif epochs := state.get(KEY, {}).get("sampler_moments", {}).get("epochs"):
-        epochs["next"] = max(epochs.values()) + 1
+    elif KEY in state and state[KEY]["fit"]["kind of dataset"] == "map-style":
+        epochs = state[KEY]["sampler_moments"].get(EPOCHS, {})
+        if used := [epoch for moment, epoch in epochs.items() if moment != LABEL]:
+            epochs[NEXT] = max(used) + 1

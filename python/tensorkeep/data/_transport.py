@@ -25,6 +25,19 @@ def _array(part: Any, dtype: Any, shape: Any, strides: Any) -> np.ndarray[Any, A
     return np.ndarray(shape, dtype, part, 0, strides)
 
 
+def _read_only_array(*array: Any) -> np.ndarray[Any, Any]:
+    view = _array(*array)
+    view.flags.writeable = False
+    return view
+
+
+def _is_expanded(array: np.ndarray[Any, Any]) -> bool:
+    strides = array.strides
+    return 0 in strides and any(
+        n > 1 and not step for n, step in zip(array.shape, strides, strict=True)
+    )
+
+
 def _tensor(torch_dtype: torch.dtype | None, *array: Any) -> torch.Tensor:
     tensor = torch.from_numpy(_array(*array))
     return tensor if torch_dtype is None else tensor.view(torch_dtype)
@@ -37,13 +50,17 @@ def _storage(data: torch.Tensor, dtype: torch.dtype) -> Any:
 
 class _BatchPickler(pickle.Pickler):
     outbox: Outbox
+    # torch cannot pin an expanded tensor, so it is written out for that.
+    is_for_pinning: bool
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Unwrapped:
             return _tensor, (None, *self._stage(value.array))
         if type(value) is np.ndarray:
             if value.nbytes and not value.dtype.hasobject:
-                return _array, self._stage(value)
+                # A write to one element of a broadcast array would change many, in silence.
+                stays_expanded = _is_expanded(value) and not self.is_for_pinning
+                return _read_only_array if stays_expanded else _array, self._stage(value)
         elif is_plain_tensor(value):
             if value.numel():
                 tensor, dtype = in_numpy_dtype(value)
@@ -57,20 +74,22 @@ class _BatchPickler(pickle.Pickler):
         return NotImplemented
 
     def _stage(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-        dense, strides = array, None
+        dtype, shape, strides = array.dtype, array.shape, None
+        dense = array
         if not array.flags.c_contiguous:
+            if _is_expanded(array) and not self.is_for_pinning:
+                array = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
             # A layout such as channels-last is kept.
             dense = array.transpose(np.argsort(array.strides)[::-1])
-            if dense.flags.c_contiguous:
-                strides = array.strides
-            else:
-                dense = np.ascontiguousarray(array)
-        self.outbox.stage(dense.reshape(-1).view(np.uint8))
-        dtype = array.dtype
-        return _NEXT_PART, dtype.char if dtype.isbuiltin == 1 else dtype, array.shape, strides
+            if not dense.flags.c_contiguous:
+                dense = array = np.ascontiguousarray(array)
+            steps = zip(array.strides, array.shape, shape, strict=True)
+            strides = tuple(step if kept == length else 0 for step, kept, length in steps)
+        self.outbox.stage(dense.ravel().view(np.uint8))
+        return _NEXT_PART, dtype.char if dtype.isbuiltin == 1 else dtype, shape, strides
 
 
-def stage_batch(outbox: Outbox, batch: Any) -> None:
+def stage_batch(outbox: Outbox, batch: Any, is_for_pinning: bool = False) -> None:
     """Adds the batch's arrays to the next reply, and then its pickle.
 
     The usual batch, tensors side by side, has their layouts and an empty part in place of that.
@@ -84,7 +103,7 @@ def stage_batch(outbox: Outbox, batch: Any) -> None:
         return
     file = io.BytesIO()
     pickler = _BatchPickler(file, 5, buffer_callback=lambda buffer: buffer is not _NEXT_PART)
-    pickler.outbox = outbox
+    pickler.outbox, pickler.is_for_pinning = outbox, is_for_pinning
     pickler.dump(batch)
     outbox.stage(file.getvalue())
 

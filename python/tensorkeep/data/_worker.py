@@ -13,8 +13,9 @@ from tensorkeep._native import Outbox
 from tensorkeep.data import _datapipes, _randomness, _stacking, _transport, _worker_info
 from tensorkeep.data._fetcher import Fetcher, open_fetcher
 from tensorkeep.data._indices import END
+from tensorkeep.data._parcel import Parcel
 from tensorkeep.data._pickling import DeltaWriter
-from tensorkeep.data._plan import Source
+from tensorkeep.data._plan import Places, Source
 from tensorkeep.data._protocol import (
     BATCH,
     CAPTURE,
@@ -31,7 +32,7 @@ from tensorkeep.data._protocol import (
 from tensorkeep.data._torch import HAS_TORCH, torch
 
 
-def run(connection: socket, source: Source, worker_id: int, owner: int) -> None:
+def run(connection: socket, source: Source | Parcel, worker_id: int, owner: int) -> None:
     # A handler inherited from the trainer would keep the worker alive, or save a checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
@@ -39,7 +40,7 @@ def run(connection: socket, source: Source, worker_id: int, owner: int) -> None:
         with connection:
             outbox = Outbox(connection)
         outbox.exit_with_parent(owner, 1000 * GRACE_SECONDS)
-        worker = _Worker(outbox, source, worker_id)
+        worker = _Worker(outbox, source.open() if isinstance(source, Parcel) else source, worker_id)
         while worker.serve(outbox.receive()):
             pass
 
@@ -71,10 +72,11 @@ class _Worker:
                 self._outbox.discard()
             else:
                 captures = mode == CAPTURE or outcome == EXHAUSTED
-                self._reply(self._delta() if captures else b"", serial, outcome, failure)
+                delta = self._delta() if captures else b""
+                self._reply(delta, serial, outcome, failure, self._fetcher.size)
         except Exception as error:
             self._outbox.discard()
-            self._reply(b"", serial, FATAL, Failure.of(error, self._id))
+            self._reply(b"", serial, FATAL, Failure.of(error, self._id), 0)
             return False
         return True
 
@@ -106,17 +108,20 @@ class _Worker:
             self._set_up(begin.epoch.base_seed or 0)
         self._seeds_each_batch = begin.epoch.seed is not None
         source = replace(self._source, collate_fn=_stacking.in_worker(self._source.collate_fn))
-        self._fetcher = open_fetcher(source, begin.epoch, self._id, begin.saved)
-        if begin.saved is not None:
-            _randomness.restore_globals(dict(begin.saved.generators))
+        with _randomness.keeping_what_stands():
+            self._fetcher = open_fetcher(source, begin.epoch, self._id, begin.saved)
+            if begin.saved is not None:
+                _randomness.restore_globals(dict(begin.saved.generators))
 
-    def _fetch(self, index: Any, number: int) -> tuple[int, Failure | None]:
+    def _fetch(
+        self, index: Any, number: int, places: Places | None = None
+    ) -> tuple[int, Failure | None]:
         """Stages the batch. It is dropped on return, which lets its slots go without a copy."""
         try:
-            batch = self._fetcher.fetch(index, number)
+            batch = self._fetcher.fetch(index, number, places)
             if batch is END:
                 return EXHAUSTED, None
-            _transport.stage_batch(self._outbox, batch)
+            _transport.stage_batch(self._outbox, batch, self._source.pin_memory)
         except Exception as error:
             self._outbox.discard()
             return ERROR, Failure.of(error, self._id)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from tensorkeep.data import _torch
 from tensorkeep.data._generator import check_generator, draw_seed, new_generator
-from tensorkeep.data._sampling import BatchIterator, RandomIterator, ShardIterator
+from tensorkeep.data._sampling import BatchIterator, Pass, RandomIterator, ShardIterator
 
 __all__ = ["BatchSampler", "RandomSampler", "StatefulDistributedSampler"]
+
+
+# The latest iterator of each `BatchSampler`, by the sampler's id.
+_latest_iterators: weakref.WeakValueDictionary[int, BatchIterator] = weakref.WeakValueDictionary()
 
 
 # Under DDP, Lightning shards torch's class properly, and wraps any other with each rank's own seed.
@@ -62,7 +67,20 @@ class BatchSampler(_torch.BatchSampler):
         self.drop_last = drop_last
 
     def __iter__(self) -> BatchIterator:
-        return BatchIterator(self.sampler, self.batch_size, self.drop_last)
+        iterator = BatchIterator(self.sampler, self.batch_size, self.drop_last)
+        _latest_iterators[id(self)] = iterator
+        return iterator
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # accelerate's stateful loader makes its first iterator and then swaps a torch
+        # `RandomSampler` for one without state, which could not resume that iterator. It leaves
+        # torchdata's `RandomSampler` in place, so ours stays too.
+        if name == "sampler" and type(value).__name__ == "SeedableRandomSampler":
+            running = _latest_iterators.get(id(self))
+            has_ours = isinstance(vars(self).get(name), RandomSampler)
+            if has_ours and running is not None and not running.is_in_our_loader:
+                return
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         batches, rest = divmod(len(self.sampler), self.batch_size)  # type: ignore[arg-type]
@@ -74,6 +92,9 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
 
     Every rank gets as many indices: the order wraps around, or with `drop_last` is cut short.
     """
+
+    # Replaced and never changed, so that an instance unpickled without them can use these.
+    _pass = _loaded = Pass()
 
     def __init__(
         self,
@@ -105,8 +126,6 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         self.yielded = 0
         self.next_yielded: int | None = None
         self._epoch_was_set = False
-        # The epoch of the order that is being read, which `set_epoch` does not change.
-        self._running_epoch: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -119,10 +138,18 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         return self.num_samples
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "yielded": self.yielded if self.next_yielded is None else self.next_yielded,
-            "epoch": self.epoch if self._running_epoch is None else self._running_epoch,
-        }
+        latest = self._pass
+        if self.next_yielded is not None and self._loaded.epoch in (None, self.epoch):
+            yielded, epoch, offset = self.next_yielded, self.epoch, self._loaded.offset
+        elif self.next_yielded is not None or (
+            # A batch sampler meets the end before it gives its last batch, so that is not enough.
+            latest.met_end and (latest.is_dropped or latest.epoch != self.epoch)
+        ):
+            yielded, epoch, offset = 0, self.epoch, 0
+        else:
+            epoch = self.epoch if latest.epoch is None else latest.epoch
+            yielded, offset = self.yielded, latest.offset
+        return {"yielded": yielded, "epoch": epoch} | ({"offset": offset} if offset else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "yielded" not in state_dict:
@@ -131,6 +158,9 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         yielded = state_dict["yielded"] if waiting is None else waiting
         if min(yielded, state_dict["yielded"]) < 0:
             raise ValueError("Invalid state_dict: it has a negative yielded value")
+        offset = state_dict.get("offset", 0)
+        if not 0 <= offset < self.num_replicas:
+            raise ValueError(f"Invalid state_dict: offset {offset} is from another world size")
         self.next_yielded = yielded
         self.epoch = state_dict.get("epoch", self.epoch)
-        self._running_epoch = None
+        self._pass, self._loaded = Pass(), Pass(state_dict.get("epoch"), offset)
