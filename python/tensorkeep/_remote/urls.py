@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 # `simplecache::s3://…` is a chain of fsspec's, and counts by its first scheme.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)(::[^/]*)?://(.*)", re.DOTALL)
 # `pathlib` turns the two slashes of a URL into one.
-_FLATTENED_URL = re.compile(r"(s3a?|gc?s|az|abfss?|hf|https?):/([^/].*)", re.DOTALL)
+_FLATTENED_URL = re.compile(
+    r"(s3a?|gc?s|az|abfss?|adl|hf|https?|s?ftp|ssh|smb|(?:web)?hdfs|oss|oci|dbfs|memory):/([^/].*)",
+    re.DOTALL,
+)
 # A password may hold a slash, which a port number is followed by.
 _USER = re.compile(r"\A(?:[^/?#]*@|[^/:\[]*:(?!\d*(?:[/?#]|\Z))[^@]*@)")
 
