@@ -25,8 +25,9 @@ test: build .venv/.group-test
 # make test-versions PYTEST_ARGS="tests/storage -x"
 test-versions: test-oldest test-newest
 
+# The newest torchao does not import with this torch.
 test-oldest: build .venv/.group-versions
-	.ci/versions 3.11 "torch==2.7.0" $(PYTEST_ARGS)
+	.ci/versions 3.11 "torch==2.7.0 torchao==0.11.0" $(PYTEST_ARGS)
 
 test-newest: build .venv/.group-versions
 	.ci/versions 3.14 torch $(PYTEST_ARGS)

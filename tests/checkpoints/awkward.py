@@ -164,9 +164,8 @@ def newer_dtypes(p):
         "uint16 uint32 uint64 complex32 float8_e4m3fn float8_e5m2 float8_e4m3fnuz "
         "float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
     )
-    torch.save(
-        {n: ramp(16, dtype=torch.uint8).view(getattr(torch, n))[1:] for n in names.split()}, p
-    )
+    known = [name for name in names.split() if hasattr(torch, name)]
+    torch.save({n: ramp(16, dtype=torch.uint8).view(getattr(torch, n))[1:] for n in known}, p)
 
 
 @kind()

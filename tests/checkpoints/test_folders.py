@@ -13,6 +13,7 @@ from awkward import dcp_by_hand, dcp_save, ramp
 from checking import assert_same, run_python
 
 import tensorkeep as tk
+from torch_features import needs_saves_apart
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -152,11 +153,13 @@ def test_matches_lightning(tmp_path):
     )
 
 
+@needs_saves_apart
 def test_a_save_without_collectives(tmp_path):
     dcp.save({"w": ramp(3), "step": 2}, checkpoint_id=tmp_path, no_dist=True, use_collectives=False)
     assert_same(tk.load(tmp_path, framework="torch"), {"w": ramp(3), "step": 2})
 
 
+@needs_saves_apart
 def test_values_that_differ_between_ranks_are_all_kept(tmp_path):
     for rank in range(2):
         state = {"same": ramp(2), "rng": torch.tensor([rank]), "position": 100 + rank}

@@ -16,6 +16,7 @@ from awkward import ramp
 from checking import assert_same, raw, run_python, saved, shares_memory, torch_load
 
 import tensorkeep as tk
+from torch_features import PACKED
 
 FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
 
@@ -184,7 +185,7 @@ def test_a_cast_keeps_ties_and_spares_quantization_scales(tmp_path):
 
 def test_safetensors_flattens_and_repeats_ties(tmp_path):
     w = ramp(3)
-    packed = ramp(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    packed = ramp(2, 2, dtype=torch.uint8).view(PACKED)
     tree = {"z": {"b": ramp(1, dtype=torch.int8), 0: [w, w]}, "a": packed}
     tk.save(tree, tmp_path / "m.safetensors")
     expected = {"z.b": tree["z"]["b"], "z.0.0": w, "z.0.1": w, "a": packed}

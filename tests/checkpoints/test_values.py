@@ -25,6 +25,7 @@ from checking import assert_same, saved, shares_memory, torch_load
 
 import tensorkeep as tk
 import tensorkeep.torch as tkt
+from torch_features import PACKED
 
 DATA = [
     *(collections.defaultdict(list, a=[1]), collections.Counter("aab"), collections.deque([1], 3)),
@@ -180,7 +181,7 @@ def composites():
         "nested": torch.nested.nested_tensor([ramp(2), ramp(3)]),
         "jagged": torch.nested.nested_tensor([ramp(2, 2), ramp(3, 2)], layout=torch.jagged),
         "meta": torch.empty(2, 3, device="meta"),
-        "packed": ramp(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        "packed": ramp(4, dtype=torch.uint8).view(PACKED),
     }
 
 

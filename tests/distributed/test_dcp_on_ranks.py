@@ -15,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 import tensorkeep as tk
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.transforms import Encrypt, FloatPack, ZStandard
+from torch_features import SAVES_APART
 
 KEY = bytes(range(32))
 PLACEMENTS = {
@@ -67,7 +68,8 @@ def save_all_ways(rank, folder):
     live["large"].to_local().zero_()
     future.result()
     dcp.save(sharded(4.0), checkpoint_id=folder / "stock")
-    dcp.save(sharded(5.0), storage_writer=Writer(folder / "apart"), use_collectives=False)
+    if SAVES_APART:
+        dcp.save(sharded(5.0), storage_writer=Writer(folder / "apart"), use_collectives=False)
 
     model, optimizer = sharded_model(0)
     model(torch.randn(8, 4)).sum().backward()
@@ -86,7 +88,8 @@ def load_all_ways(rank, folder):
         assert_loads(Reader(folder / name), scale)
         assert_loads(dcp.FileSystemReader(folder / name), scale)
     assert_loads(Reader(folder / "secret", key=KEY), 3.0)
-    assert_loads(Reader(folder / "apart"), 5.0)
+    if SAVES_APART:
+        assert_loads(Reader(folder / "apart"), 5.0)
 
     before = bytes_read()
     assert_loads(Reader(folder / "plain"), 1.0)

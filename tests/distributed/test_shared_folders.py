@@ -19,6 +19,7 @@ from tensorkeep._operations.locations import locate
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.testing import Rot13Example, get_test_extension_registry
 from tensorkeep.transforms import Encrypt, FloatPack, Lz4, Pipeline, ZStandard
+from torch_features import needs_saves_apart
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -140,7 +141,7 @@ def test_a_save_during_a_load_is_not_damage(folder):
     assert type(cause_of(caught.value)) is tk.CorruptCheckpointError
 
 
-@pytest.mark.parametrize("use_collectives", [True, False])
+@pytest.mark.parametrize("use_collectives", [True, pytest.param(False, marks=needs_saves_apart)])
 def test_an_unfinished_first_save_is_not_damage(folder, use_collectives):
     class Watched(Writer):
         def finish(self, metadata, results):
@@ -153,7 +154,8 @@ def test_an_unfinished_first_save_is_not_damage(folder, use_collectives):
 
     with pytest.raises(FileNotFoundError):
         Reader(folder).read_metadata()
-    dcp.save(state(1), storage_writer=Watched(folder), use_collectives=use_collectives)
+    options = {} if use_collectives else {"use_collectives": False}
+    dcp.save(state(1), storage_writer=Watched(folder), **options)
     assert_is(by_reader(folder), 1)
 
 
@@ -285,5 +287,6 @@ def save_apart(rank, folder):
     assert suffixes(folder) == ["distcp", "distcp", "metadata", "metadata"]
 
 
+@needs_saves_apart
 def test_the_metadata_of_all_ranks_is_merged_and_the_own_wins(launch, tmp_path):
     launch(2, save_apart, tmp_path)

@@ -22,6 +22,7 @@ import tensorkeep as tk
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.testing import Rot13Example, get_test_extension_registry
 from tensorkeep.transforms import Encrypt, FloatPack, ZStandard
+from torch_features import needs_saves_apart
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -136,6 +137,7 @@ def test_the_metadata_has_a_checksum(tmp_path):
         Reader(tmp_path).read_metadata()
 
 
+@needs_saves_apart
 def test_a_rank_that_did_not_finish_alone_is_missed(tmp_path):
     dcp.save(state(), storage_writer=Writer(tmp_path), use_collectives=False)
     (tmp_path / "__1_0.distcp").touch()
@@ -143,6 +145,7 @@ def test_a_rank_that_did_not_finish_alone_is_missed(tmp_path):
         Reader(tmp_path).read_metadata()
 
 
+@needs_saves_apart
 def test_without_collectives(tmp_path):
     dcp.save(state(), storage_writer=Writer(tmp_path), use_collectives=False)
     with pytest.raises(FileExistsError):

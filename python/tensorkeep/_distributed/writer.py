@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItemType
@@ -74,7 +75,8 @@ class Writer(InFolder, StorageWriter):
         return super().__getstate__() | {"_save": None}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._rank = kwargs.get("rank", 0)
+        # An older torch does not pass the rank.
+        self._rank = kwargs.get("rank", dist.get_rank() if dist.is_initialized() else 0)
         self._is_coordinator = is_coordinator
         self._uses_collectives = kwargs.get("use_collectives", True)
         self._close()

@@ -44,7 +44,7 @@ def on_host(array: Any) -> Any:
 def _is_key(array: Any) -> bool:
     import jax
 
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def split(array: Any) -> tuple[Any, Trait | None]:

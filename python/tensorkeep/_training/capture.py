@@ -70,7 +70,8 @@ def _captured(value: Any, _context: None) -> Any:
 
 def split(state: Mapping[Any, Any]) -> tuple[list[Any], list[Any]]:
     """The stateful objects in the state, and the other values beside them."""
-    objects, values, seen, pending = [], [], set(), [dict(state)]
+    values: list[Any] = []
+    objects, seen, pending = [], set(), [dict(state)]
     while pending:
         if id(value := pending.pop()) in seen:
             continue
