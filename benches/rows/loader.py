@@ -1,12 +1,16 @@
 """The data loader beside torchdata's."""
 
+import json
+import subprocess
+import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from harness import Peer, Race, Timed, row
+from harness import Figure, Peer, Race, Timed, row, scratch_directory
 
 UNTIMED_AT_END = 4
 
@@ -87,13 +91,13 @@ def tokens() -> Any:
 @row("loader-images")
 def loader_images() -> Iterator[Race]:
     label = "loader, 2 workers, 64 x 3x224x224 float32"
-    yield race(label, images(), 40, 12, must=4, goal=6, batch_size=64, num_workers=2)
+    yield race(label, images(), 40, 12, must=5, goal=12, batch_size=64, num_workers=2)
 
 
 @row("loader-tokens")
 def loader_tokens() -> Iterator[Race]:
     label = "loader, 2 workers, 8 x 1024 int64"
-    yield race(label, tokens(), 800, 50, must=5, goal=15, batch_size=8, num_workers=2)
+    yield race(label, tokens(), 800, 50, must=8, goal=20, batch_size=8, num_workers=2)
 
 
 @row("loader-no-workers")
@@ -126,3 +130,93 @@ def loader_resume() -> Iterator[Race]:
         peers=[Peer("torchdata", partial(first_batch, theirs), must=10, goal=40)],
         same=lambda a, b: a[0] == b[0],
     )
+
+
+@row("loader-world-size")
+def loader_world_size() -> Iterator[Race | Figure]:
+    """From a new loader to its first batch, half way through an epoch that 4 ranks began."""
+    from tensorkeep.data import StatefulDataLoader
+    from tensorkeep.data.sampler import StatefulDistributedSampler
+
+    samples, global_batch = range(20_000_000), 192
+
+    def build(size: int) -> Any:
+        sampler = StatefulDistributedSampler(samples, size, 0)
+        return StatefulDataLoader(samples, global_batch // size, sampler=sampler)
+
+    saving = build(4)
+    saving.sampler.load_state_dict({"yielded": len(saving) // 2 * saving.batch_size})
+    next(iter(saving))
+    state, times = saving.state_dict(), []
+
+    def first_batch(size: int) -> Timed:
+        start = time.perf_counter()
+        loader = build(size)
+        loader.load_state_dict(state)
+        batch = next(iter(loader))
+        seconds = time.perf_counter() - start
+        times.extend([seconds] * (size != 4))
+        # Rank 0 has every third sample of the global batch, or every fourth.
+        return Timed(seconds, batch[:: 12 // size].tolist())
+
+    yield Race(
+        "resume 20 million samples on 3 ranks, from 4",
+        ours=partial(first_batch, 3),
+        peers=[Peer("our resume on 4", partial(first_batch, 4), must=0.8)],
+        same=lambda a, b: a == b,
+    )
+    yield Figure("resume 20 million samples on 3 ranks, best time", min(times), "s", goal=0.1)
+
+
+# A training script: it imports torch at the top, and its dataset holds 200 MB of arrays.
+FIRST_BATCH = """
+import json, sys, time, warnings
+import numpy, torch
+from {module} import StatefulDataLoader
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    rows = numpy.arange(50_000_000, dtype=numpy.int32).reshape(-1, 1000)
+    start = time.perf_counter()
+    loader = StatefulDataLoader(rows, 8, num_workers=2, multiprocessing_context=sys.argv[1])
+    batches = iter(loader)
+    first = next(batches)
+    print(json.dumps([time.perf_counter() - start, first.sum().item()]))
+"""
+
+
+@row("loader-start-up")
+def loader_start_up() -> Iterator[Race]:
+    """Each run is a new interpreter, so the fork server's own start is part of the time."""
+
+    def first_batch(module: str, method: str) -> Timed:
+        with scratch_directory() as directory:
+            script = directory / "train.py"
+            script.write_text(FIRST_BATCH.format(module=module))
+            output = subprocess.check_output([sys.executable, script, method], text=True)
+        return Timed(*json.loads(output))
+
+    for method in ("spawn", "forkserver"):
+        theirs = partial(first_batch, "torchdata.stateful_dataloader", method)
+        yield Race(
+            f"first batch of 2 {method} workers, 200 MB dataset",
+            ours=partial(first_batch, "tensorkeep.data", method),
+            peers=[Peer("torchdata", theirs, must=1.5, goal=5)],
+            same=lambda a, b: a == b,
+        )
+
+
+@row("loader-seeding")
+def loader_seeding() -> Iterator[Figure]:
+    """The best of five alternating epochs without workers, less that of `seeding="worker"`."""
+    from tensorkeep.data import StatefulDataLoader
+
+    samples = range(64 * 100)
+    times: dict[Any, list[float]] = {"worker": [], "sample": []}
+    for _ in range(5):
+        for seeding, seconds in times.items():
+            start = time.perf_counter()
+            deque(StatefulDataLoader(samples, 64, seeding=seeding), maxlen=0)
+            seconds.append(time.perf_counter() - start)
+    cost = (min(times["sample"]) - min(times["worker"])) / len(samples)
+    yield Figure('seeding="sample", added time for each sample', cost * 1e6, "µs")

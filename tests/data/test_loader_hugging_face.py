@@ -36,13 +36,30 @@ class Forwarding(IterableDataset):
         self.stream.load_state_dict(state)
 
 
+class ForwardingLate(Forwarding):
+    loaded = None
+
+    def __iter__(self):
+        if self.loaded:
+            self.stream.load_state_dict(self.loaded)
+        self.loaded = None
+        yield from self.stream
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
 def loader_of(dataset, workers, **options):
     options |= {"num_workers": workers, "persistent_workers": workers > 0}
     return StatefulDataLoader(dataset, 2, **options)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("build", [rows, lambda: Forwarding(rows())], ids=["bare", "wrapped"])
+@pytest.mark.parametrize(
+    "build",
+    [rows, lambda: Forwarding(rows()), lambda: ForwardingLate(rows())],
+    ids=["bare", "wrapped", "late"],
+)
 @pytest.mark.parametrize("steps", [0, 1, 5, None])
 def test_a_loaded_state_affects_one_epoch(build, workers, steps):
     loader, resumed = loader_of(build(), workers), loader_of(build(), workers)
@@ -95,6 +112,15 @@ def test_a_shuffle_buffer_warns_once_and_a_replay_can_still_resume_it(build):
         loader.state_dict()
         resumed.load_state_dict(loader.state_dict())
     assert len(caught) == 1
+    assert take(resumed) == take(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_replay_resumes_torchdatas_state_of_a_shuffled_stream(workers):
+    loader = theirs.StatefulDataLoader(shuffled(), 2, num_workers=workers)
+    take(batches := iter(loader), 3)
+    resumed = loader_of(shuffled(), workers, replay=True)
+    resumed.load_state_dict(loader.state_dict())
     assert take(resumed) == take(batches)
 
 

@@ -71,7 +71,8 @@ class Paths:
 if __name__ == "__main__":
     paths = SharedList(f"/data/train/class-{i % 1000:04}/{i:09}.jpg" for i in range(2_000_000))
     for method in ("fork", "spawn", "forkserver"):
-        loader = StatefulDataLoader(Paths(paths), None, num_workers=1, multiprocessing_context=method)
+        options = {"num_workers": 1, "multiprocessing_context": method}
+        loader = StatefulDataLoader(Paths(paths), None, **options)
         print(*next(iter(loader)))
 """
 

@@ -91,9 +91,8 @@ def test_four_ranks_then_three_then_two_see_the_batches_of_one(launch, tmp_path)
 
 def take_over(rank, folder):
     loader = build(2, rank)
-    with tk.Checkpointer(folder) as checkpoints:
-        with pytest.warns(match="not restored: the global generators"):
-            checkpoints.restore({"loader": loader})
+    with tk.Checkpointer(folder) as checkpoints, pytest.warns(match="not restored: the global"):
+        checkpoints.restore({"loader": loader})
     assert list(loader) == [batch[rank::2] for batch in build(1, 0)][1:]
 
 

@@ -31,11 +31,8 @@ def _load(target: object, state: Any) -> None:
         raise StateMismatchError(
             f"the state does not fit this loader: {type(target)} was saved, but is not Stateful"
         )
-    streams = _wrapped.streams_in(target)
-    before = _wrapped.starting_states(streams)
     with _randomness.standing():
         try_to_deserialize(target, independent_copy(state))
-    _wrapped.mark_loaded(streams, before)
 
 
 def _one_sample(dataset: Any, index: Any) -> Any:
@@ -119,9 +116,10 @@ class Fetcher:
 class _IterableFetcher(Fetcher):
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
         self._streams = _wrapped.streams_in(source.dataset)
-        _wrapped.begin_epoch(self._streams)
-        if source.replay:
-            saved = saved._replace(dataset=None, iterator=None)
+        _wrapped.begin_epoch(source.dataset, self._streams)
+        self._starting_states = (
+            None if saved.is_stateless else _wrapped.starting_states(self._streams)
+        )
         super().__init__(source, epoch, worker_id, saved)
         self._moments = _randomness.RecordedDraws(
             epoch.key("dataset", worker_id), {}, saved.moments
@@ -157,6 +155,14 @@ class _IterableFetcher(Fetcher):
             name = type(source.dataset).__name__
             self._set_up = SetUpReplay(name, self._moments.recorded, resumes=saved.fetched > 0)
         self._ended, self._exhausted, self.fetched = saved.ended, saved.exhausted, saved.fetched
+        self._note_loaded_streams(are_applied=saved.ended or saved.exhausted)
+
+    def _note_loaded_streams(self, *, are_applied: bool) -> None:
+        """Keeps a loaded state out of a stream's next epoch. A wrapper may pass it on late."""
+        if self._starting_states is not None:
+            _wrapped.mark_loaded(self._streams, self._starting_states)
+            if are_applied:
+                _wrapped.forget_loaded(self._streams)
 
     def _meet_end(self, saved: FetcherState) -> None:
         """Brings a dataset that was saved at its end to that end again.
@@ -164,7 +170,6 @@ class _IterableFetcher(Fetcher):
         A generator function applies a loaded state only once it runs, so this asks for a sample.
         """
         if _wrapped.is_stream(self._source.dataset) or next(self._iterator, END) is END:
-            _wrapped.forget_loaded(self._streams)
             return
         # It gave a sample, so it had rewound itself before the save. Load that state again.
         if not is_stateful(self._iterator):
@@ -201,11 +206,10 @@ class _IterableFetcher(Fetcher):
                 return super().fetch(index, number)
         finally:
             self.fetched += 1
-            # A stream has applied its state by now, unless a wrapper starts it later.
-            if self._streams and (
-                self._streams[0] is self._source.dataset or self._ended or self._exhausted
-            ):
-                _wrapped.forget_loaded(self._streams)
+            if self._streams:
+                # A wrapper may start a stream at any point of the epoch.
+                is_bare = self._streams[0] is self._source.dataset
+                self._note_loaded_streams(are_applied=is_bare or self._ended or self._exhausted)
 
     def _read(self, count: int) -> list[Any]:
         take = up_to if self._set_up is None else self._set_up.take

@@ -12,6 +12,7 @@ from tensorkeep.data import _wrapped
 from tensorkeep.data._plan import Plan, Source
 from tensorkeep.data._randomness import derive_seed
 from tensorkeep.data._sampling import innermost
+from tensorkeep.data._set_up import SET_UP
 from tensorkeep.data._state import (
     FetcherState,
     Position,
@@ -70,6 +71,8 @@ def can_deal(plan: Plan) -> bool:
 
 def fitted(position: Position, plan: Plan) -> Position:
     """The position for a loader with this plan."""
+    if plan.source.replay and position.iterable:
+        position = replace(position, fetchers=list(map(_for_replay, position.fetchers)))
     saved = {"kind of dataset": "iterable" if position.iterable else "map-style", **position.fit}
     differing = [name for name, value in saved.items() if plan.fit.get(name, value) != value]
     has_other_workers = position.num_workers != plan.source.num_workers
@@ -88,6 +91,14 @@ def fitted(position: Position, plan: Plan) -> Position:
     if _RANK in differing:
         _check_other_rank(position, plan)
     return _for_other_workers(position, plan) if has_other_workers else position
+
+
+def _for_replay(state: FetcherState) -> FetcherState:
+    """Leaves out the dataset's own state, which a loader without `replay` has saved."""
+    moments = dict(state.moments)
+    if SET_UP in moments:
+        moments["first"] = moments.pop(SET_UP)
+    return state._replace(dataset=None, iterator=None, moments=moments)
 
 
 def _refuse(name: str, saved: Any, ours: Any, why: str = "") -> NoReturn:

@@ -52,7 +52,7 @@ class Parcel:
         worker, pickled = _AnyWorker(), io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         starting = contexts.get_spawning_popen()
-        contexts.set_spawning_popen(worker)  # type: ignore[arg-type]
+        contexts.set_spawning_popen(worker)
         try:
             reduction.ForkingPickler(pickled, 5, True, buffers.append).dump(source)  # type: ignore[call-arg]
         finally:
@@ -84,7 +84,7 @@ def for_workers(source: Source, context: Any, count: int) -> list[Source | Parce
     if method not in ("spawn", "forkserver"):
         return [source] * count
     if method == "forkserver" and HAS_TORCH:
-        modules = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])  # type: ignore[attr-defined]
+        modules = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])
         if _PRELOAD not in modules:
             # Last, since the main module may set up the environment before it imports torch.
             forkserver.set_forkserver_preload([*modules, _PRELOAD])

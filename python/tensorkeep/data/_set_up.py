@@ -15,7 +15,7 @@ from typing import Any
 from tensorkeep.data._randomness import States, capture_globals, restore_globals, words_drawn
 from tensorkeep.data._sampling import up_to
 
-_MOMENT = "set-up"
+SET_UP = "set-up"
 # Enough to tell a draw at the start from an augmentation that only some samples get.
 _WATCHED_SAMPLES = 16
 
@@ -28,7 +28,7 @@ class SetUpReplay:
         self._dataset_name = dataset_name
         self._moments = moments
         self._resumes = resumes
-        self._states = dict(moments.get(_MOMENT, {}))
+        self._states = dict(moments.get(SET_UP, {}))
         self._taken = 0
         # After a resume: for each generator that was not replayed, how much each sample drew.
         self._draws: dict[str, list[int]] = {}
@@ -81,9 +81,9 @@ class SetUpReplay:
             self._warn(drawn_again)
         self._states = {k: state for k, state in self._states.items() if k not in drawn_again}
         if self._states:
-            self._moments[_MOMENT] = self._states
+            self._moments[SET_UP] = self._states
         else:
-            self._moments.pop(_MOMENT, None)
+            self._moments.pop(SET_UP, None)
 
     def _warn(self, generators: list[str]) -> None:
         if generators:

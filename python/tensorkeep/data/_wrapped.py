@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import GEN_SUSPENDED, getgeneratorstate, isgenerator
 from typing import Any
 
 from tensorkeep.data._stateful import is_stateful
@@ -66,9 +67,15 @@ class _LoadedByUs(dict[str, Any]):
     """A stream's starting state that came from a loader's state, and so is for one epoch."""
 
 
-def begin_epoch(streams: list[Any]) -> None:
+def begin_epoch(dataset: object, streams: list[Any]) -> None:
     """A stream would apply a loaded state again, and report the last epoch's until it has run."""
     forget_loaded(streams)
+    if not streams:
+        return
+    held = (value for owner in _within(dataset) for value in _held_by(owner))
+    if any(isgenerator(value) and getgeneratorstate(value) == GEN_SUSPENDED for value in held):
+        # A wrapper may go on with one iteration through many epochs.
+        return
     for stream in streams:
         with suppress(AttributeError):
             stream._prepare_ex_iterable_for_iteration()
@@ -81,7 +88,7 @@ def starting_states(streams: list[Any]) -> list[Any]:
 def mark_loaded(streams: list[Any], before: list[Any]) -> None:
     """Marks the starting states that are not the ones in `before`."""
     for stream, old, new in zip(streams, before, starting_states(streams), strict=True):
-        if new is not old and new is not None:
+        if new is not old and type(new) is dict:
             stream._starting_state_dict = _LoadedByUs(new)
 
 
@@ -92,7 +99,7 @@ def forget_loaded(streams: list[Any]) -> None:
 
 
 def _has_shuffle_buffer(stream: Any) -> bool:
-    stages = [getattr(stream, "_ex_iterable", None)]
+    stages: list[Any] = [getattr(stream, "_ex_iterable", None)]
     for stage in stages:
         if type(stage).__name__ == "BufferShuffledExamplesIterable":
             return True
