@@ -1,5 +1,6 @@
 """What a Trainer's saves leave on the disk, and when."""
 
+import functools
 import json
 import os
 import shutil
@@ -10,7 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from tiny_runs import bits, gpt2, lora, make, names, on, train
+from tiny_runs import Samples, bits, gpt2, lora, make, names, on, train
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import tensorkeep as tk
 from tensorkeep.transformers import Trainer, TrainerMixin, _deferred, _integrity
@@ -114,6 +116,39 @@ def test_callbacks_find_the_folder_and_may_change_it(tmp_path):
     train(tmp_path, callbacks=[on(save=edit, step_end=write_early)], max_steps=2)
     assert names(tmp_path) == checkpoints(1, 2)
     assert train(tmp_path, tmp_path / "checkpoint-2", max_steps=3).state.global_step == 3
+
+
+def test_a_callback_may_take_the_checkpoint_away(tmp_path):
+    remove = on(save=lambda state, _: shutil.rmtree(tmp_path / f"checkpoint-{state.global_step}"))
+    train(tmp_path, callbacks=[remove], max_steps=2)
+    assert names(tmp_path) == []
+
+
+def test_damaged_best_weights_are_not_loaded(tmp_path):
+    def spoil(state, _):
+        if state.global_step == 3:
+            (tmp_path / "checkpoint-1/optimizer.pt").unlink()
+            flip(tmp_path / "checkpoint-1/model.safetensors")
+
+    best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score"}
+    trainer = make(
+        tmp_path, max_steps=3, load_best_model_at_end=True, callbacks=[on(step_end=spoil)], **best
+    )
+    trainer.compute_metrics = lambda _: {"score": -trainer.state.global_step}
+    with pytest.raises(tk.ChecksumError, match=r"checkpoint-1/model\.safetensors"):
+        trainer.train()
+
+
+def test_a_save_on_a_signal_in_the_middle_of_a_step(tmp_path):
+    def save(state, _):
+        if state.global_step == 1:
+            CheckpointManager(trainer).execute_jit_checkpoint()
+
+    options = {"data": functools.partial(Samples, augments=False), "save_strategy": "no"}
+    trainer = make(tmp_path, callbacks=[on(step_begin=save)], **options)
+    trainer.train()
+    assert names(tmp_path) == checkpoints(1)
+    assert bits(train(tmp_path, True, **options)) == bits(trainer)
 
 
 def test_a_subclass_finds_the_folder_after_its_own_save(tmp_path):

@@ -122,7 +122,10 @@ def on(**handlers):
     """A callback whose methods are functions of the state and the control."""
 
     def method(handler):
-        return lambda self, args, state, control, **_: handler(state, control) and None
+        def call(self, args, state, control, **_):
+            handler(state, control)
+
+        return call
 
     methods = {f"on_{event}": method(handler) for event, handler in handlers.items()}
     return type("Callback", (transformers.TrainerCallback,), methods)()

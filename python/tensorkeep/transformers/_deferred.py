@@ -60,11 +60,13 @@ class DeferredWrites:
             text = os.fsdecode(path) if is_ours else ""
             return text.removeprefix(prefix) if text.startswith(prefix) else None
 
-        def save_file(stock: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+        def save_file(
+            stock: Any, tensors: Any, filename: Any, metadata: Any = None, **others: Any
+        ) -> None:
             name = name_of(filename)
             options = {"format": "safetensors", "metadata": metadata}
-            if not (name and self._take(folder, name, tensors, options)):
-                stock(tensors, filename, metadata=metadata)
+            if others or not (name and self._take(folder, name, tensors, options)):
+                stock(tensors, filename, metadata=metadata, **others)
 
         def save(stock: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
             options = {"format": "torch", "keep_numpy": True, "keep_storages": True}

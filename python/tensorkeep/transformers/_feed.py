@@ -20,6 +20,7 @@ from transformers.trainer_utils import has_length
 from tensorkeep._frameworks.views import is_instance
 from tensorkeep._training.ranks import Ranks
 from tensorkeep.data import StatefulDataLoader, StateMismatchError
+from tensorkeep.data._generator import draw_seed
 from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._wrapped import flaw_of_state
 
@@ -126,6 +127,9 @@ class Feed:
         if self._batches is None:
             if kinds := getattr(self.stock, "rng_types", None):
                 synchronize_rng_states(kinds, self.stock.synchronized_generator)
+            if not self._reads:
+                # The stock loader draws a seed on every rank, and later draws are to match its.
+                draw_seed(None)
             self._batches = iter(self._loader if self._reads else ())
         return self._batches
 

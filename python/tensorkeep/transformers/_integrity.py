@@ -5,6 +5,7 @@ safetensors and JSON have no checksums, so each of our checkpoints has a manifes
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -38,7 +39,9 @@ def seal(folder: Location) -> None:
 
 def seal_again(folder: Location) -> None:
     """Accepts what callbacks have done to the listed files. Files that they added stay unlisted."""
-    _write_manifest(folder, [name for name in _listed(folder) if (folder / name).kind() == "file"])
+    # A callback may upload the checkpoint and remove it.
+    with contextlib.suppress(FileNotFoundError):
+        _write_manifest(folder, [name for name in _listed(folder) if (folder / name).kind()])
 
 
 def _write_manifest(folder: Location, names: Iterable[str]) -> None:
@@ -85,13 +88,24 @@ def check(folder: Location) -> None:
     if (folder / MANIFEST).kind() is None:
         return _check_stock(folder)
     for name, (size, crc32) in _listed(folder).items():
-        file = folder / name
-        if file.kind() != "file":
-            raise CorruptCheckpointError("it is missing", str(file))
-        if file.size() != size:
-            raise CorruptCheckpointError(f"it has {file.size()} bytes, not {size}", str(file))
-        if file.crc32() != crc32:
-            raise ChecksumError(f"it does not match its checksum in {MANIFEST}", str(file))
+        _check_file(folder / name, size, crc32)
+
+
+def check_weights(folder: Location) -> None:
+    """Checks only the weights, since an older checkpoint may have been stripped to save space."""
+    listed = _listed(folder) if (folder / MANIFEST).kind() else {}
+    for name, (size, crc32) in listed.items():
+        if name.endswith(".safetensors"):
+            _check_file(folder / name, size, crc32)
+
+
+def _check_file(file: Location, size: int, crc32: int) -> None:
+    if file.kind() != "file":
+        raise CorruptCheckpointError("it is missing", str(file))
+    if file.size() != size:
+        raise CorruptCheckpointError(f"it has {file.size()} bytes, not {size}", str(file))
+    if file.crc32() != crc32:
+        raise ChecksumError(f"it does not match its checksum in {MANIFEST}", str(file))
 
 
 def _check_stock(folder: Location) -> None:
@@ -101,5 +115,8 @@ def _check_stock(folder: Location) -> None:
     if not any(name.rpartition("/")[2].startswith(_WEIGHTS) for name in names):
         raise CorruptCheckpointError("it holds no weights", str(folder))
     if (OPTIMIZER in names) != ("scheduler.pt" in names):
-        raise CorruptCheckpointError("its optimizer or its scheduler is missing", str(folder))
+        cause = f"it has only one of {OPTIMIZER} and scheduler.pt, so neither would be loaded"
+        raise CorruptCheckpointError(cause, str(folder))
+    if OPTIMIZER in names and not any(name.startswith("rng_state") for name in names):
+        raise CorruptCheckpointError("its random generators' states are missing", str(folder))
     verify(folder)

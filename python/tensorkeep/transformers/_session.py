@@ -29,7 +29,7 @@ def local(path: Any) -> Location:
     return Location.local(os.path.abspath(path))
 
 
-class Session(TrainerCallback):
+class Session(TrainerCallback):  # type: ignore[misc]
     """It is also the first of the Trainer's callbacks, and `closing` is the last."""
 
     def __init__(self, is_distributed: bool) -> None:
@@ -60,7 +60,11 @@ class Session(TrainerCallback):
 
     def can_stage(self, run: Location) -> bool:
         def probe() -> bool:
-            workspace = _folders.Workspace(run)
+            try:
+                workspace = _folders.Workspace(run)
+            except OSError:
+                # A run may never save. One that does gets the error then.
+                return True
             is_hidden = workspace.is_hidden
             workspace.remove()
             return is_hidden
@@ -78,10 +82,11 @@ class Session(TrainerCallback):
             self.check(resume)
         return resume
 
-    def check(self, checkpoint: str) -> None:
+    def check(self, checkpoint: str, *, only_weights: bool = False) -> None:
+        check = _integrity.check_weights if only_weights else _integrity.check
         folder = local(checkpoint)
         try:
-            self.ranks.on_first("verify", lambda: _integrity.check(folder))
+            self.ranks.on_first("verify", lambda: check(folder))
         except CheckpointError as error:
             if (folder / _integrity.MANIFEST).kind():
                 error.add_note(f"If you changed it on purpose, delete its {_integrity.MANIFEST}.")
@@ -193,7 +198,7 @@ class Session(TrainerCallback):
             self.saves.seal_again(self.newest)
 
 
-class _AfterOthers(TrainerCallback):
+class _AfterOthers(TrainerCallback):  # type: ignore[misc]
     def __init__(self, after_save: Callable[[], None]) -> None:
         self._after_save = after_save
 

@@ -155,8 +155,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self.__session is not None:
             return self.__save(self.__session, model, trial, *args, **kwargs)
-        if self.is_in_train:
-            return super()._save_checkpoint(model, trial, *args, **kwargs)  # type: ignore[no-any-return]
         with self.__in_session() as session:
             if session is None:
                 super()._save_checkpoint(model, trial, *args, **kwargs)
@@ -288,7 +286,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             session.saves.wait()
             best = self.state.best_model_checkpoint
             if self.args.load_best_model_at_end and best is not None:
-                session.check(best)
+                session.check(best, only_weights=True)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, Feed):
@@ -301,7 +299,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._load_rng_state(checkpoint)
 
 
-class Trainer(TrainerMixin, transformers.Trainer):
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer` with background saves and exact resumes, and the same arguments."""
 
     __module__ = "tensorkeep.transformers"
