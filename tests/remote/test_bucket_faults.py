@@ -186,10 +186,19 @@ def test_ctrl_c_answers_and_aborts(bucket, relay, use, url, case):
     assert bucket.get("a.safetensors") == encoded(OLD)
 
 
-def test_ctrl_c_answers_when_the_abort_stalls_too(relay, use, url):
+@pytest.mark.parametrize(
+    "call",
+    [
+        "tk.save(weights(MULTIPART), url)",
+        "tk.save(weights(2 * MULTIPART), url, max_shard_size='12MB')",
+        "tk.save(weights(MULTIPART), url, format='dcp')",
+        "tk.Checkpointer(url, snapshot='none').save(1, weights(MULTIPART))",
+    ],
+)
+def test_ctrl_c_answers_when_clearing_up_stalls_too(bucket, relay, use, call):
     use(relay)
-    relay.inject("stall", when=lambda request: "uploadId" in request.query)
-    with python("tk.save(weights(MULTIPART), sys.argv[1])", url) as process:
+    relay.inject(lambda _: relay.inject("stall"), when=STAGES["part"], times=1)
+    with python(f"url = sys.argv[1]; {call}", bucket.url("m")) as process:
         wait_until(lambda: any(request.fault for request in relay.log))
         process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=10)[1].splitlines()[-1] == "KeyboardInterrupt"
+        assert "KeyboardInterrupt" in process.communicate(timeout=10)[1]

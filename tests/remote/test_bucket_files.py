@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from remote_states import MIB, MULTIPART, blank, encoded, is_same, weights
+from remote_states import MULTIPART, blank, encoded, is_same, weights
 
 import tensorkeep as tk
 from tensorkeep.transforms import Encrypt, FloatPack

@@ -41,18 +41,12 @@ pub trait FileSet: Send + Sync {
     ) -> Result<HashSet<String>>;
 }
 
-/// Runs the clean-up of a save that Ctrl-C may have stopped.
+/// Runs one step in the clean-up of a save that Ctrl-C may have stopped.
 ///
-/// A distant store may not answer for minutes. After Ctrl-C it therefore gets only a moment, and a
-/// later save removes what is left.
-fn despite_interrupts<T>(folder: &Location, work: impl FnOnce() -> T) -> T {
-    const GRACE: Duration = Duration::from_millis(500);
-    if folder.store().is_local() {
-        return interrupt::with_check(|| false, work);
-    }
-    if interrupt::check().is_ok() {
-        return work();
-    }
-    let deadline = Instant::now() + GRACE;
-    interrupt::with_check(|| Instant::now() > deadline, work)
+/// A distant store may not answer for minutes. It gets only a moment, and a later save removes
+/// what is left.
+pub fn despite_interrupts<T>(folder: &Location, step: impl FnOnce() -> T) -> T {
+    const PATIENCE: Duration = Duration::from_millis(500);
+    let (is_distant, start) = (!folder.store().is_local(), Instant::now());
+    interrupt::with_check(|| is_distant && start.elapsed() > PATIENCE, step)
 }

@@ -163,7 +163,9 @@ impl Publication {
 
     /// The parts must be gone for good before their marker goes.
     fn remove_own(&self) -> Result<()> {
-        (self.own.iter()).try_for_each(|name| self.folder.join(name).remove())?;
+        for name in &self.own {
+            super::despite_interrupts(&self.folder, || self.folder.join(name).remove())?;
+        }
         if self.durable && !self.own.is_empty() {
             self.folder.sync_folder()?;
         }
@@ -203,10 +205,10 @@ impl Drop for Publication {
         if !self.is_marked || !self.marker.is_of_this_process() {
             return;
         }
+        if self.remove_own().is_err() {
+            return self.leave_to_a_later_save();
+        }
         super::despite_interrupts(&self.folder.clone(), || {
-            if self.remove_own().is_err() {
-                return self.leave_to_a_later_save();
-            }
             self.unmark();
             if self.made_folder {
                 _ = self.folder.remove_folder();
