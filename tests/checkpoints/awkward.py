@@ -451,6 +451,11 @@ def torchscript_archive(p):
     torch.jit.trace(nn.Linear(2, 2), ramp(1, 2)).save(str(p))
 
 
+# The newest torch cannot write one.
+if not hasattr(torch.jit, "trace"):
+    del KINDS["torchscript_archive"]
+
+
 @kind()
 def no_crc(p):
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):

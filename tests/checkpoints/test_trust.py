@@ -324,7 +324,10 @@ def test_a_damaged_file_raises_a_runtime_error_as_in_torch():
 @pytest.mark.parametrize("kibibytes", [64, 128])
 def test_a_deep_tree_on_a_small_stack_gives_a_value_or_an_error(kibibytes):
     program = f"""
-import io, threading, numpy as np, tensorkeep as tk
+import io, sys, threading, numpy as np, tensorkeep as tk
+if sys.version_info >= (3, 14):
+    # This Python cannot import a module on so small a stack.
+    tk.verify, tk.convert, tk.diff
 def attempt(call):
     try:
         call()

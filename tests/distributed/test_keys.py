@@ -39,6 +39,8 @@ def keyed(value=1):
 
 @pytest.mark.parametrize("how", ["writer", "async", "save"])
 def test_our_folders_give_back_the_tree(tmp_path, how):
+    if how == "async" and torch.__version__ < "2.9":
+        pytest.skip("this torch makes a dict of a Counter before any writer sees it")
     SAVES[how](keyed(), tmp_path / "ours")
     assert repr(tk.load(tmp_path / "ours")) == repr(keyed())
 

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.two_tensor import TwoTensor
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 from torchao.optim import AdamW8bit
 from torchao.optim.subclass_8bit import OptimState8bit
 
@@ -18,6 +19,9 @@ from tensorkeep.distributed import Reader, Writer
 from tensorkeep.transforms import Encrypt, ZStandard
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+# An older torchao does not do this itself, and torch's own reader needs it.
+torch.serialization.add_safe_globals([WeightWithDynamicFloat8CastTensor])
 
 WRITERS = {
     "stock": dcp.FileSystemWriter,

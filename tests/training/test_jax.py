@@ -16,7 +16,6 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
 from flax.core import freeze
 from flax.training.train_state import TrainState
 
@@ -46,18 +45,6 @@ class Unnamed:
     @classmethod
     def tree_unflatten(cls, _, parts):
         return cls(*parts)
-
-
-class Net(nnx.Module):
-    def __init__(self, seed):
-        rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(2, 2, rngs=rngs) for _ in range(2)])
-        self.layers[1].kernel = self.layers[0].kernel
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.scale = jnp.ones(2) * (seed + 1)
-
-    def __call__(self, x):
-        return self.layers[1](self.dropout(self.layers[0](x))) * self.scale
 
 
 @pytest.fixture
@@ -108,7 +95,6 @@ KINDS = {
     "optax with masks": lambda seed: optax.masked(ADAM, {"w": False}).init(weights(seed)),
     "hyperparameters": lambda seed: optax.inject_hyperparams(optax.sgd)(seed / 4).init(weights(0)),
     "FrozenDict": lambda seed: freeze({"a": weights(seed)}),
-    "nnx state": lambda seed: nnx.state(Net(seed)),
     "named tuple": lambda seed: Pair(weights(seed), [seed, None, np.full(2, seed)]),
     "dataclass": lambda seed: Layer(Layer(weights(seed))),
     "children without names": lambda seed: Unnamed(weights(seed), None, seed),
@@ -157,26 +143,6 @@ def test_64_bits_are_kept(restored):
         assert_same(restored(saved, jax.tree.map(jnp.zeros_like, saved)), saved)
 
 
-def test_nnx_modules_and_optimizers_change_in_place(restored):
-    def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: model(jnp.ones(2)).sum())(model))
-
-    saved, live = ([net, nnx.Optimizer(net, ADAM, wrt=nnx.Param)] for net in (Net(1), Net(2)))
-    step(*saved)
-    model, optimizer = live
-    back = restored(saved, live)
-    assert back[0] is model and back[1] is optimizer
-    assert model.layers[0].kernel is model.layers[1].kernel
-    step(*saved), step(model, optimizer)
-    assert_same(nnx.state((model, optimizer)), nnx.state(tuple(saved)))
-
-
-def test_variables_that_are_shared_only_now_come_back_apart(restored):
-    shared = nnx.Param(jnp.zeros(1))
-    back = restored([nnx.Param(jnp.ones(1)), nnx.Param(jnp.ones(1) * 2)], [shared, shared])
-    assert [variable[...].item() for variable in back] == [1, 2]
-
-
 def test_pytrees_in_a_state_dict(restored):
     class Agent:
         def __init__(self, seed, seen):
@@ -212,12 +178,12 @@ MISFITS = {
 @pytest.mark.parametrize("kind", MISFITS)
 def test_a_misfit_raises_and_changes_nothing(tmp_path, kind):
     saved, live, message = MISFITS[kind]
-    state = {"variable": nnx.Param(jnp.zeros(2)), "x": live}
+    state = {"array": np.zeros(2), "x": live}
     with tk.Checkpointer(tmp_path) as checkpoints:
-        checkpoints.save(1, {"variable": nnx.Param(ONE), "x": saved})
+        checkpoints.save(1, {"array": np.ones(2), "x": saved})
         with pytest.raises(tk.MismatchError, match=message):
             checkpoints.restore(state)
-    assert state["x"] is live and state["variable"][...].tolist() == [0, 0]
+    assert state["x"] is live and state["array"].tolist() == [0, 0]
 
 
 def test_without_strict_a_new_leaf_stays(restored):

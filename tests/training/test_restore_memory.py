@@ -290,8 +290,14 @@ def test_a_module_s_own_way_of_loading_holds(tmp_path, no_budget, cls):
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
 
 
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.script(model)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [scripted, lambda m: torch.compile(m, backend="eager")])
 def test_compiled_models_and_tied_weights(tmp_path, wrap):
     def make(seed):
         torch.manual_seed(seed)

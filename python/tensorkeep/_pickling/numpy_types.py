@@ -84,8 +84,9 @@ def _array(args: Any, state: Any) -> Any:
 
     cls = expect(args, tuple)[0]
     if isinstance(cls, Opaque):
-        known = {"numpy.ndarray": np.ndarray} | dict.fromkeys(CHARACTER_ARRAYS, np.char.chararray)
-        cls = known[cls.qualname]
+        # NumPy warns at any mention of `chararray`.
+        is_text = cls.qualname in CHARACTER_ARRAYS
+        cls = np.char.chararray if is_text else {"numpy.ndarray": np.ndarray}[cls.qualname]
     if not issubclass(cls, np.ndarray) or cls.__setstate__ is not np.ndarray.__setstate__:
         raise TypeError("the class has a state of its own")
     array = _values(*state[-4:])

@@ -32,7 +32,9 @@ def _checked(arguments: Any, takes_values: bool = False) -> Any:
 
 
 def _subscripted(form: Any, arguments: Any) -> Any:
-    if type(form).__module__ != "typing" or typing.get_args(form):
+    # From Python 3.14, `Union` is a class.
+    is_form = form is typing.Union or type(form).__module__ == "typing"
+    if not is_form or typing.get_args(form):
         raise TypeError("only typing's own forms are subscripted")
     return form[_checked(arguments, takes_values=form is typing.Literal)]
 

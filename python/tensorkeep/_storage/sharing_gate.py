@@ -34,6 +34,9 @@ class Keeper:
 
     def keep_memory(self) -> bool:
         """A lazy clone owns the memory too. torch makes one only of memory that it allocated."""
+        if self.storage.is_shared():
+            # The hold has a mapping of its own.
+            return True
         try:
             whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.storage)
             self.clones.append(torch._lazy_clone(whole))
