@@ -1,4 +1,4 @@
-"""Fills corpus/ for the `stages` and `tk` targets:  python fuzz/seed_transforms.py"""
+"""Fills corpus/ for `stages`, `tk` and the deltas' targets:  python fuzz/seed_transforms.py"""
 
 import io
 import sys
@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests" / "transforms"))
 from transform_cases import split_stream, weights  # noqa: E402
 
+GOLDEN = HERE.parent / "tests" / "transforms" / "golden"
 STAGES = [FloatPack(), Lz4(), ZStandard(), Checksum()]
 SAMPLES = [weights(8300), weights(300, "f4"), weights(99, "f8"), (weights(8200) > 0).astype("u1")]
 
@@ -33,3 +34,6 @@ if __name__ == "__main__":
         file, pipeline = io.BytesIO(), Pipeline(STAGES[:count], chunk_size=4096)
         tk.save({"w": np.zeros(1100, "f4"), "v": SAMPLES[2]}, file, transforms=[pipeline])
         add("tk", str(count), file.getvalue())
+    add("delta", "golden", (GOLDEN / "delta-plain.v2.tk").read_bytes())
+    for choice in (0, 1, 2, 3, 4, 5, 250, 251, 252, 253, 254, 255):
+        add("delta_codec", str(choice), bytes([choice, 16]) + weights(2000).tobytes())

@@ -3,12 +3,19 @@
 use tensorkeep_buffer::Buffer;
 use tensorkeep_formats::output::{Draft, Order, Sink};
 use tensorkeep_formats::source::Span;
+use tensorkeep_formats::tk::delta::{BaseChoice, Patch, apply_patch, check_patch};
 use tensorkeep_formats::{
-    Checkpoint, Keep, Plan, Progress, Result, Verify, bulk, open_path, open_source, torch,
+    Access, Checkpoint, Keep, Plan, Progress, Result, Verify, bulk, open_path, open_source,
+    open_source_with, torch,
 };
 use tensorkeep_kernels::DType;
+use tensorkeep_store::Location;
 
 const MOST_BYTES: usize = 1 << 20;
+const DELTA_BASE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../tests/transforms/golden/delta-base.v1.tk"
+);
 
 struct Discard;
 
@@ -44,6 +51,33 @@ pub fn open_folder(mut data: &[u8], names: &[&str]) {
         data = data.get(end + 5..).unwrap_or_default();
     }
     _ = open_path(folder.path()).and_then(use_all);
+}
+
+/// Opens `data` as a delta of one base, whatever name it records. Also patches zeros with it.
+pub fn open_delta(data: &[u8]) {
+    let mut access = Access::default();
+    access.base = BaseChoice::At(Location::local(DELTA_BASE));
+    let source = Span::new(Buffer::from(data.to_vec()), "input");
+    let Ok(checkpoint) = open_source_with(&source, &access) else {
+        return;
+    };
+    for entry in checkpoint.contents.entries.iter().take(32) {
+        let (tensor, start) = (&entry.tensor, 0);
+        let mut zeros = vec![0; tensor.size_as(tensor.dtype()).min(MOST_BYTES)];
+        let memory = &zeros[..];
+        _ = check_patch(&[Patch {
+            tensor,
+            start,
+            memory,
+        }]);
+        let memory = &mut zeros[..];
+        _ = apply_patch(vec![Patch {
+            tensor,
+            start,
+            memory,
+        }]);
+    }
+    _ = use_all(checkpoint);
 }
 
 fn use_all(checkpoint: Checkpoint) -> Result<()> {
