@@ -52,9 +52,9 @@ class Parcel:
         worker, pickled = _AnyWorker(), io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         starting = contexts.get_spawning_popen()
-        contexts.set_spawning_popen(worker)
+        contexts.set_spawning_popen(worker)  # type: ignore[arg-type]
         try:
-            reduction.ForkingPickler(pickled, 5, True, buffers.append).dump(source)  # type: ignore[call-arg]
+            reduction.ForkingPickler(pickled, 5, True, buffers.append).dump(source)
         finally:
             contexts.set_spawning_popen(starting)
         self._descriptors = worker.descriptors
