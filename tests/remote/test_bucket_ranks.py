@@ -1,11 +1,12 @@
 """`Writer` and `Reader` in a bucket, and a job of two ranks."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from remote_states import MIB, bytes_sent, is_same, output_of, python, weights
+from remote_states import KIB, MIB, bytes_sent, is_same, output_of, python, weights
 
 import tensorkeep as tk
 from tensorkeep.distributed import Reader, Writer
@@ -34,6 +35,29 @@ def test_the_reader_fetches_a_folder_from_torch_once(bucket, relay, tmp_path):
     dcp.load(state := tensors(0), storage_reader=reader)
     assert is_same(state, tensors(1))
     assert bytes_sent(relay.log) <= 1.1 * 8 * MIB and len(relay.log) <= 80
+
+
+@pytest.mark.server("any")
+def test_the_reader_opens_its_items_side_by_side(bucket, relay):
+    writer = Writer(bucket.url("d"), storage_options=bucket.options)
+    dcp.save(tensors(1), storage_writer=writer)
+    short_reads, enough = [], threading.Event()
+
+    def is_short(request):
+        first, last = request.headers.get("Range", "bytes=0-99999")[6:].split("-")
+        return request.path.endswith(".distcp") and int(last) - int(first) < 32 * KIB
+
+    def hold(request):
+        short_reads.append(request)
+        if len(short_reads) >= 16:
+            enough.set()
+        if not enough.wait(20):
+            relay.inject("403")
+
+    relay.inject(hold, when=is_short)
+    reader = Reader(bucket.url("d"), storage_options=relay.options)
+    dcp.load(state := tensors(0), storage_reader=reader)
+    assert is_same(state, tensors(1))
 
 
 JOB = """
@@ -100,7 +124,6 @@ def test_a_job_of_two_ranks_saves_and_resumes_through_faults(bucket, relay, use,
     with tk.Checkpointer(bucket.url("run"), read_only=True) as alone:
         assert alone.restore(state, generators=False) == 4
         assert is_same(state, weights(4 * MIB, 4))
-        # A step that lacks its last file is unfinished, which is no cause for a warning.
         bucket.delete("run/step-000000004/.metadata")
-    with tk.Checkpointer(bucket.url("run"), read_only=True) as alone:
-        assert alone.restore(state, generators=False) == 3
+        with pytest.warns(UserWarning, match="step-000000004"):
+            assert alone.restore(state, generators=False) == 3

@@ -109,6 +109,9 @@ class Reader(InFolder, StorageReader):
         items = ItemReader(self._folder, access_for(self._key, self._registry))
         trust = self._trusted.with_safe_globals()
         objects, slices = [], []
+        if is_distant := not self._folder.is_local:
+            with self._blaming(None):
+                items.expect([self._place(request) for request in plan.items])
         for request in plan.items:
             with self._blaming(request.storage_index.fqn):
                 if request.type == LoadItemType.BYTE_IO:
@@ -117,6 +120,8 @@ class Reader(InFolder, StorageReader):
                     slices.append((request, _slice(chunk, request)))
                 else:
                     self._fill_from_subclass(chunk, request, planner, trust)
+        if is_distant:
+            items.expect([])
         with self._blaming(None):
             check_ties(slices, getattr(planner, "state_dict", None), bool(self._verify))
         for batch in _batches(slices):

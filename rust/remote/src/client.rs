@@ -11,8 +11,13 @@ use tokio::sync::{Mutex, Semaphore};
 use crate::fault::{Cause, Fault, Outcome, traced};
 use crate::runtime::{self, Local};
 
-/// How many ranges are downloaded ahead at a time.
-const MAX_DOWNLOADS: usize = 20;
+/// The ranges that are downloaded ahead share these. Each takes as many as [`turns_for`] says.
+const TURNS: usize = 80;
+
+/// Twenty long ranges fill a link. Short ones mostly wait for their replies, so more may run.
+pub fn turns_for(length: u64) -> u32 {
+    if length <= 64 << 10 { 1 } else { 4 }
+}
 
 #[async_trait]
 pub trait Connect: Send + Sync {
@@ -57,7 +62,7 @@ impl Client {
         let new_session = || Session {
             connector: self.connector.clone(),
             connected: Mutex::default(),
-            downloads: Semaphore::new(MAX_DOWNLOADS),
+            downloads: Semaphore::new(TURNS),
         };
         let mut slot = self.session.lock();
         let session = slot.get_or_insert_with(|| Local::new(Arc::new(new_session())));

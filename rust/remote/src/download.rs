@@ -13,7 +13,7 @@ use tensorkeep_store::distant::{DistantFile, Download, Fetch, Filling};
 use tensorkeep_store::local::FileSource;
 use tensorkeep_store::{Result, Span};
 
-use crate::client::Client;
+use crate::client::{Client, turns_for};
 use crate::fault::{Cause, Fault, stop, with_trace};
 use crate::runtime;
 use crate::transport::ForContent;
@@ -171,9 +171,10 @@ impl Fetch for Ranges {
     fn start(&self, range: Range<u64>, is_awaited: bool, filling: Filling) -> Result<Download> {
         let (session, object) = (self.client.session()?, self.object.clone());
         let download = async move {
+            let turns = turns_for(range.end - range.start);
             let _turn = match is_awaited {
                 true => None,
-                false => session.downloads.acquire().await.ok(),
+                false => session.downloads.acquire_many(turns).await.ok(),
             };
             let next = AtomicU64::new(range.start);
             let (object, rest, into) = (&object, (&next, range.end), &filling);

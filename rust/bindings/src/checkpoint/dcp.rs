@@ -35,6 +35,11 @@ impl ItemReader {
         Self(dcp::ItemReader::new(&folder.0, &access.0))
     }
 
+    fn expect(&mut self, py: Python<'_>, places: Vec<ItemPlace>) -> PyResult<()> {
+        let places: Vec<_> = places.into_iter().map(place).collect();
+        detached(py, || self.0.expect(&places))
+    }
+
     fn tensor(
         &mut self,
         py: Python<'_>,

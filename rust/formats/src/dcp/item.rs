@@ -66,6 +66,14 @@ impl Items {
         Ok(())
     }
 
+    /// The two ends of a distant item, where a zip has its structure.
+    pub fn ends_of(&mut self, place: &Place) -> Result<Vec<Extent>> {
+        let stored = (self.folder.open(&place.file)?).slice(place.offset, place.length)?;
+        let reach = place.length.min(4 << 10);
+        let ends = [0..reach, place.length - reach..place.length].into_iter();
+        Ok(ends.filter_map(|end| stored.extent(end)).collect())
+    }
+
     pub fn has_located_any(&self) -> bool {
         !self.headers.is_empty()
     }

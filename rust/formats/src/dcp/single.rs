@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::check_limits;
+use tensorkeep_store::ErrorKind;
 use tensorkeep_store::Location;
+use tensorkeep_store::distant::ReadAhead;
 
 use super::item::Items;
 use super::metadata::Place;
@@ -13,7 +15,7 @@ use crate::source::Folder;
 use crate::tensor::{Chunk, Joined};
 use crate::{Access, Checkpoint, Contents, Format, Layout, Result, Tensor};
 
-pub struct ItemReader(Items);
+pub struct ItemReader(Items, ReadAhead);
 
 impl ItemReader {
     pub fn new(folder: &Location, access: &Access) -> Self {
@@ -21,7 +23,30 @@ impl ItemReader {
             access: access.clone(),
             ..Contents::default()
         };
-        Self(Items::new(Folder::new(folder.clone()), &contents))
+        let items = Items::new(Folder::new(folder.clone()), &contents);
+        Self(items, ReadAhead::default())
+    }
+
+    /// Says which items of a distant folder are opened next, so that each need not wait for a
+    /// request of its own. A fault in a place is left for its opening to report.
+    pub fn expect(&mut self, places: &[Place]) -> Result<()> {
+        let mut ends = Vec::new();
+        for place in places {
+            match self.0.ends_of(place) {
+                Ok(more) => ends.extend(more),
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Corrupt(_) | ErrorKind::Incomplete(_)
+                    ) =>
+                {
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.1 = ReadAhead::new(ends)?;
+        Ok(())
     }
 
     /// `size` is what the metadata says that the tensor's values take.

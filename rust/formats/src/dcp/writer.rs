@@ -132,7 +132,7 @@ impl RankSave {
     /// Gives up a save that has failed, and removes the files that no commit can refer to now.
     pub fn abandon(self) {
         drop(self.publication);
-        publish::sweep(&self.folder, &DcpFiles);
+        publish::despite_interrupts(&self.folder, || publish::sweep(&self.folder, &DcpFiles));
     }
 }
 

@@ -16,7 +16,7 @@ use crate::Result;
 
 /// Unwanted bytes up to this many are downloaded too, which is cheaper than another request.
 pub const MERGED_GAP: u64 = 128 << 10;
-const AHEAD: u64 = 88 << 20;
+const AHEAD: u64 = 64 << 20;
 /// For threads that are slower than the one that moved the cursor.
 const BEHIND: u64 = 12 << 20;
 const MIN_PIECE: u64 = 512 << 10;
