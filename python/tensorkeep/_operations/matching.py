@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkeep._errors import MismatchError, first_few, printable
 from tensorkeep._frameworks.placing import request_for
@@ -17,9 +17,6 @@ from tensorkeep._storage import cuda
 from tensorkeep._values import flat, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.trees import is_stateful, to_torch_throughout
-
-if TYPE_CHECKING:
-    pass
 
 
 class LoadResult(NamedTuple):
@@ -200,6 +197,7 @@ def _fault(value: Any, target: Any) -> str | None:
     if (
         any(size > 1 and not step for size, step in zip(shape, own.strides, strict=True))
         and on_host
+        and 0 not in shape
     ):
         return "is an expanded view in the destination"
     loses_part = view.dtype.is_complex and not own.dtype.is_complex

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import copy
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tensorkeep import _native
-from tensorkeep._errors import MismatchError, first_few
-from tensorkeep._frameworks.views import is_array, is_jax, is_torch, view_of
-from tensorkeep._native import TensorView
+from tensorkeep._errors import MismatchError, first_few, warn
+from tensorkeep._frameworks.views import is_jax, is_numpy, is_torch, view_of
+from tensorkeep._native import TensorView, UntypedStorage
 from tensorkeep._operations import matching, subclasses, ties
 from tensorkeep._operations.files import Source
-from tensorkeep._operations.filling import announce_writes, as_contiguous, with_held_memory
+from tensorkeep._operations.filling import announce_writes, copy_into, with_held_memory
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._storage import cuda
 from tensorkeep._values import contents, flat
 from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.tensor_loader import TensorLoader
 
-# How much of a tensor on a device is on the host at a time. It is whole blocks of a delta.
+# How much of a tensor on a GPU is on the host at a time. It is whole blocks of a delta.
 _STAGE_SIZE = 64 << 20
 
 
@@ -45,6 +49,8 @@ def patch(
         saved = matching.saved_values(checkpoint, prefix, targets)
         tied = ties.groups({name: matching.tensor_of(it) for name, it in targets.items()})
         matching.match(targets, saved, tied, strict, prefix)
+        if not saved.keys() & targets.keys():
+            warn("nothing was patched: the delta has none of the destination's names")
         pairs, states = [], []
         for name, target in targets.items():
             if name in saved and matching.loads_itself(target):
@@ -60,23 +66,44 @@ def patch(
 def _within(name: str, saved: Any, target: Any) -> tuple[list[_Pair], Any]:
     """For an object that loads its own state: its tensors, and the saved state with those in it."""
     own = flat.leaves({name: matching.own_state(target)})
-    lazy = contents.lazy_tensors({name: saved})
-    pairs = [_pair(inner, tensor, own.get(inner)) for inner, tensor in lazy.items()]
-    return pairs, copy.deepcopy(saved, {id(lazy[pair.name]): pair.live for pair in pairs})
+    pairs, in_place_of = [], {}
+    for inner, tensor in contents.lazy_tensors({name: saved}).items():
+        live = own.get(inner)
+        # An optimizer has no moments before its first step, so a delta may bring them whole.
+        if live is None:
+            live = _load_new(inner, tensor)
+        else:
+            pairs.append(_pair(inner, tensor, live))
+        in_place_of[id(tensor)] = live
+    return pairs, copy.deepcopy(saved, in_place_of)
+
+
+def _load_new(name: str, tensor: LazyTensor) -> Any:
+    try:
+        return tensor.load()
+    except ValueError as error:
+        raise MismatchError(f"the destination lacks {name!r}, which its base has") from error
 
 
 def _pair(name: str, saved: Any, live: Any) -> _Pair:
     view = saved._view.on_cpu() if isinstance(saved, LazyTensor) else None
-    is_plain = is_array(live) and not is_jax(live) and not subclasses.is_wrapper(live)
-    own = view_of(live.new_empty(0, device="cpu") if is_torch(live) else live) if is_plain else None
+    own = _dtype_and_shape(live)
     if view is None or own is None:
         raise MismatchError(f"{name!r} is not a dense tensor or array on both sides")
-    if (view.dtype, view.shape) != (own.dtype, tuple(live.shape)):
+    if (view.dtype, view.shape) != own:
         raise MismatchError(
             f"{name!r} is {view.dtype.name} of shape {view.shape} in the delta, "
-            f"and {own.dtype.name} of shape {tuple(live.shape)} in the destination"
+            f"and {own[0].name} of shape {own[1]} in the destination"
         )
     return _Pair(name, view, live)
+
+
+def _dtype_and_shape(live: Any) -> tuple[_native.dtype, tuple[int, ...]] | None:
+    """None for whatever has no dense memory of its own that could be changed."""
+    if is_jax(live) or (is_torch(live) and subclasses.is_wrapper(live)):
+        return None
+    view = view_of(live)
+    return None if view is None else (view.dtype, view.shape)
 
 
 def patch_tensors(pairs: list[_Pair]) -> None:
@@ -89,46 +116,99 @@ class _Job:
 
     def __init__(self, pair: _Pair) -> None:
         self.name, self.live = pair.name, pair.live
-        order = sorted(range(len(pair.view.shape)), key=lambda axis: -pair.view.strides[axis])
-        self.stored = pair.view.arrange(list(order))
-        is_tensor = is_torch(pair.live)
-        self._ordered = (
-            pair.live.detach().permute(order) if is_tensor else pair.live.transpose(order)
-        )
-        flags = getattr(self._ordered, "flags", None)
-        self._is_contiguous = flags.c_contiguous if flags else self._ordered.is_contiguous()
-        # Memory that can be changed where it is needs no copy on the host.
-        is_direct = self._is_contiguous and as_contiguous(self.stored, self._ordered) is not None
-        self.request = (self.stored, 0, self._ordered) if is_direct else None
+        strides = pair.view.strides
+        self.order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        self.stored = pair.view.arrange(list(self.order))
+        self.stage_size = _STAGE_SIZE
+        memory = _run_on_host(pair.live, self.order)
+        self.request = None if memory is None else (self.stored, 0, memory)
 
-    def staged(self) -> Iterator[tuple[Any, tuple[TensorView, int, Any]]]:
-        """Each part of the tensor, with a request for a contiguous copy of it on the host."""
-        whole = self._ordered
-        if not is_torch(whole):
-            yield whole, (self.stored, 0, whole.astype(whole.dtype.newbyteorder("="), order="C"))
+    def _parts(self) -> Iterator[tuple[int, Any, list[int]]]:
+        """Where each part starts, the part, and the order of its dimensions."""
+        found = cuda.locate(self.live)
+        run = found.run(self.order) if found and cuda.holds_its_values(self.live) else None
+        if run is None:
+            yield 0, self.live, self.order
             return
-        step = _STAGE_SIZE // whole.element_size()
-        parts = whole.view(-1).split(step) if self._is_contiguous else [whole]
-        for number, part in enumerate(parts):
-            on_host = part.new_empty(part.shape, device="cpu").copy_(part)
-            yield part, (self.stored, number * _STAGE_SIZE, on_host)
+        for start in range(0, len(run), self.stage_size):
+            yield start, run[start : start + self.stage_size], [0]
+
+    def _copy_of(self, part: Any, order: list[int]) -> tuple[TensorView, UntypedStorage]:
+        view = view_of(part).arrange(list(order))
+        memory = UntypedStorage(view.nbytes())
+        _native.read_views_into([(view, view.dtype, memory)], False)
+        return view, memory
+
+    def check_copies(self) -> set[str]:
+        """What the tensor holds, for one that cannot be looked at where it is."""
+        requests = ((self.stored, at, self._copy_of(*part)[1]) for at, *part in self._parts())
+        holds = {_native.check_patch([request])[0] for request in requests}
+        # In a tensor that has grown, the blocks of the new rows start anywhere.
+        if "unknown" in holds and self.stage_size < self.stored.nbytes():
+            self.stage_size = self.stored.nbytes()
+            return self.check_copies()
+        return holds
+
+    def patch_copies(self) -> None:
+        for start, part, order in self._parts():
+            view, memory = self._copy_of(part, order)
+            _native.apply_patch([(self.stored, start, memory)])
+            steps = [math.prod(view.shape[axis + 1 :]) for axis in range(len(order))]
+            patched = TensorView(memory, view.dtype, view.shape, steps, 0)
+            in_live_order = patched.arrange([order.index(axis) for axis in range(len(order))])
+            copy_into([(in_live_order, part)], TensorLoader("numpy"))
+
+
+def _run_on_host(live: Any, order: list[int]) -> Any:
+    """The tensor with its dimensions in that order, if its values are then one run of memory."""
+    if is_numpy(live):
+        ordered = live.transpose(order)
+        return ordered if ordered.flags.c_contiguous and live.dtype.isnative else None
+    if is_torch(live) and live.is_cpu and not (live.is_conj() or live.is_neg()):
+        ordered = live.detach().permute(order)
+        return ordered if ordered.is_contiguous() else None
+    return None
 
 
 def _patch(jobs: list[_Job]) -> None:
-    direct = [(job, job.request) for job in jobs if job.request]
-    verdicts = _native.check_patch([request for _, request in direct])
-    holds = {job: {verdict} for (job, _), verdict in zip(direct, verdicts, strict=True)}
-    for job in jobs:
-        if not job.request:
-            holds[job] = {_native.check_patch([request])[0] for _, request in job.staged()}
+    direct = {job: job.request for job in jobs if job.request}
+    verdicts = dict(zip(direct, _native.check_patch(list(direct.values())), strict=True))
+    holds = {job: {verdicts[job]} if job in direct else job.check_copies() for job in jobs}
+    _drop_inner_views(holds)
     _refuse_misfits(holds)
-    stale = [job for job in jobs if "base" in holds[job]]
+    stale = [job for job, found in holds.items() if "base" in found]
     announce_writes(job.live for job in stale)
-    _native.apply_patch([job.request for job in stale if job.request])
+    _native.apply_patch([direct[job] for job in stale if job in direct])
     for job in stale:
-        for part, request in () if job.request else job.staged():
-            _native.apply_patch([request])
-            part[...] = request[2]
+        if job not in direct:
+            job.patch_copies()
+
+
+def _drop_inner_views(holds: dict[_Job, set[str]]) -> None:
+    """A view into a buffer has no blocks of its own. It changes when the buffer does."""
+    wholes = defaultdict(list)
+    for job, found in holds.items():
+        if job.request and "unknown" not in found:
+            wholes[job.stored.storage_id].append(job)
+    for job in [job for job, found in holds.items() if "unknown" in found]:
+        if any(_changes_with(job, whole) for whole in wholes[job.stored.storage_id]):
+            del holds[job]
+
+
+def _changes_with(part: _Job, whole: _Job) -> bool:
+    """Whether one tensor is a view into another, in the same way here as in the delta."""
+    view = view_of(part.live).arrange(list(part.order))
+    places: Any = _native.plan_views([part.stored, whole.stored], None, True)[1]
+    (*_, offset, strides), (*_, start, _) = places
+    width = view.dtype.itemsize
+    skipped = offset * width - start * whole.stored.dtype.itemsize
+    last = sum((size - 1) * step for size, step in zip(view.shape, strides, strict=True))
+    return (
+        0 <= skipped <= whole.stored.nbytes() - (last + 1) * width
+        and ties.memory_address(part.live) == ties.memory_address(whole.live) + skipped
+        and (view.strides, view.conj, view.neg)
+        == (tuple(strides), part.stored.conj, part.stored.neg)
+    )
 
 
 def _refuse_misfits(holds: dict[_Job, set[str]]) -> None:
@@ -144,5 +224,7 @@ def _refuse_misfits(holds: dict[_Job, set[str]]) -> None:
         )
     by_name = {job.name: job for job in holds}
     for group in ties.groups({name: job.live for name, job in by_name.items()}):
-        ends = {_native.result_of(by_name[name].stored) for name in group}
-        ties.refuse([ties.conflict(*group[:2])] * (len(ends) > 1))
+        first, *others = group
+        end = _native.result_of(by_name[first].stored)
+        differing = [name for name in others if _native.result_of(by_name[name].stored) != end]
+        ties.refuse([ties.conflict(first, name) for name in differing])

@@ -15,7 +15,7 @@ from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque
 
 
-def _address(array: Any) -> int:
+def memory_address(array: Any) -> int:
     """Zero for whatever has no strided memory of its own."""
     if is_numpy(array):
         return address_of(array) if array.size else 0
@@ -28,7 +28,7 @@ def _address(array: Any) -> int:
 
 
 def _strides(array: Any) -> tuple[int, ...] | None:
-    if not _address(array):
+    if not memory_address(array):
         return None
     return tuple(array.strides if is_numpy(array) else array.stride())
 
@@ -45,7 +45,7 @@ def groups(arrays: dict[str, Any]) -> list[list[str]]:
     """Each set of two or more names for the same elements."""
     by_address = defaultdict(list)
     for name, array in arrays.items():
-        by_address[_address(array) or -id(array)].append(name)
+        by_address[memory_address(array) or -id(array)].append(name)
     tied = defaultdict(list)
     for address, sharing in by_address.items():
         for name in sharing if len(sharing) > 1 else ():
