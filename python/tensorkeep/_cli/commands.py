@@ -25,6 +25,8 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp6
 _FOREIGN_SUFFIXES = (".gguf", ".h5", ".npy", ".npz", ".onnx", ".safetensor", ".gz", ".zst")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_MOVED_BASE = "Where the base of SOURCE is, if SOURCE is a delta and that has moved."
+moved_base_option = click.option("--base", metavar="PATH", help=_MOVED_BASE)
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -52,9 +54,11 @@ def tensorkeep(context: click.Context) -> None:
 @click.option("--durable/--no-durable", default=True, help="Wait for the disk (the default).")
 @click.option("--compress", is_flag=True, help="Compress a .tk target, losslessly.")
 @click.option("--encrypt", is_flag=True, help="Encrypt a .tk target with the key.")
+@click.option("--base", metavar="PATH", help="Write a .tk delta against this checkpoint.")
+@click.option("--source-base", metavar="PATH", help=_MOVED_BASE)
 @json_option
 @key_options
-@storage_options("source", "target")
+@storage_options("source", "target", bases=("source_base", "base"))
 def convert(
     source: Path,
     target: Path,
@@ -80,13 +84,13 @@ def convert(
         if key is None:
             raise click.UsageError("--encrypt needs --key-file or --key-env")
         transforms.append(Encrypt(key))
-        key = key if _needs_key(source) else None
+        key = key if _needs_key(source, options["source_base"]) else None
     options.update(key=key, transforms=transforms)
     started = time.perf_counter()
     with progress_bar("converting") as progress:
         tk.convert(source, target, select=select or None, _progress=progress, **options)
     seconds = time.perf_counter() - started
-    is_encoded_file = transforms and locate(target).kind() == "file"
+    is_encoded_file = (transforms or options["base"]) and locate(target).kind() == "file"
     written = (locate(target).size() or 0) if is_encoded_file else progress.done
     if as_json:
         echo_json(
@@ -97,9 +101,9 @@ def convert(
         click.echo(f"wrote {printable(shown(target))}: {amount} in {seconds:.2f} s", err=True)
 
 
-def _needs_key(source: Path) -> bool:
+def _needs_key(source: Path, base: Path | None) -> bool:
     try:
-        tk.open(source).close()
+        tk.open(source, base=base).close()
     except tk.DecryptionKeyError:
         return True
     return False
@@ -111,12 +115,14 @@ def _if_any(**fields: Any) -> dict[str, Any]:
 
 @tensorkeep.command()
 @click.argument("source")
+@moved_base_option
 @json_option
 @key_options
-@storage_options("source")
-def inspect(source: Path, key: bytes | None, as_json: bool) -> None:
-    """Show the tree of SOURCE and the classes that it names."""
-    with tk.open(source, key=key) as checkpoint:
+@storage_options("source", bases=("base",))
+def inspect(source: Path, base: Path | None, key: bytes | None, as_json: bool) -> None:
+    """Show the tree of SOURCE, the classes that it names, and a delta's chain of bases."""
+    with tk.open(source, key=key, base=base) as checkpoint:
+        bases = checkpoint._parts[0].bases
         tensors, transforms = checkpoint.tensors, checkpoint._parts[0].transforms
         total = sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data)
         left_out = [member.name for member in left_out_of(source)]
@@ -127,13 +133,15 @@ def inspect(source: Path, key: bytes | None, as_json: bool) -> None:
             }
             facts = {"format": checkpoint.format, "metadata": checkpoint.metadata, "nbytes": total}
             names = {"transforms": transforms, "classes": checkpoint.classes}
-            echo_json({**facts, **names, "tensors": described} | _if_any(left_out=left_out))
+            rare = _if_any(left_out=left_out, bases=bases)
+            echo_json({**facts, **names, "tensors": described, **rare})
             return
         name = printable(shown(source))
         click.echo(f"{name}: {checkpoint.format}, {len(tensors)} tensors, {size(total)}")
         click.echo("\n".join(outline(checkpoint.tree)))
         metadata = [f"{key}: {value}" for key, value in checkpoint.metadata.items()]
         for title, lines in (
+            ("bases, from the nearest to the whole checkpoint", bases),
             ("metadata", metadata),
             ("transforms", transforms),
             ("classes and functions", checkpoint.classes),
@@ -145,14 +153,15 @@ def inspect(source: Path, key: bytes | None, as_json: bool) -> None:
 
 @tensorkeep.command()
 @click.argument("source")
+@moved_base_option
 @json_option
 @key_options
-@storage_options("source")
-def verify(source: Path, key: bytes | None, as_json: bool) -> None:
+@storage_options("source", bases=("base",))
+def verify(source: Path, base: Path | None, key: bytes | None, as_json: bool) -> None:
     """Check the structure and the checksums of SOURCE, or of every checkpoint in that folder."""
     try:
         with progress_bar("verifying") as progress:
-            report = tk.verify(source, key=key, _progress=progress)
+            report = tk.verify(source, key=key, base=base, _progress=progress)
     except tk.CorruptCheckpointError as error:
         if not as_json:
             for name, cause in error.damaged.items():

@@ -9,13 +9,16 @@ from typing import Any
 
 import click
 
-from tensorkeep._operations.locations import locate_both, locate_if_url
+from tensorkeep._operations.locations import locate_with_base, locate_with_bases
 
 Command = Callable[..., Any]
 
 
-def storage_options(*arguments: str) -> Callable[[Command], Command]:
-    """Adds the option to a command whose one or two `arguments` are paths or URLs."""
+def storage_options(*arguments: str, bases: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Adds the option to a command whose one or two `arguments` are paths or URLs.
+
+    `bases` names the option for each argument's base, which shares that argument's settings.
+    """
     help = "A setting for a URL, e.g. endpoint=http://host:9000. Repeatable."
     if len(arguments) == 2:
         help += " {}:KEY=VALUE or {}:KEY=VALUE is for that side alone.".format(*arguments)
@@ -25,14 +28,18 @@ def storage_options(*arguments: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def with_locations(settings: tuple[str, ...], **options: Any) -> Any:
             common, own = _parse(settings, arguments)
-            paths, each = [options[name] for name in arguments], [common | side for side in own]
-            if len(paths) == 1:
-                located: Any = [locate_if_url(paths[0], each[0])]
+            each = [common | side for side in own]
+            given = [options[name] for name in bases] or [None] * len(arguments)
+            sides = list(zip((options[name] for name in arguments), given, strict=True))
+            if len(sides) == 1:
+                located: Any = [locate_with_base(*sides[0], each[0])]
             else:
-                located = locate_both(
-                    paths[0], paths[1], (each[0], each[1]) if any(own) else common
-                )
-            return command(**options | dict(zip(arguments, located, strict=True)))
+                shared = (each[0], each[1]) if any(own) else common
+                located = locate_with_bases(sides[0], sides[1], shared)
+            files, their_bases = zip(*located, strict=True)
+            options.update(zip(arguments, files, strict=True))
+            options.update(zip(bases, their_bases, strict=False))
+            return command(**options)
 
         return with_locations
 

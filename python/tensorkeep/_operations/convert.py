@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep._errors import MismatchError
 from tensorkeep._native import Progress
 from tensorkeep._operations.files import Source, Target
-from tensorkeep._operations.locations import OptionsOfTwo, Path, locate_both, locate_with_base
+from tensorkeep._operations.locations import OptionsOfTwo, Path, locate_with_bases
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling import sharded_tensors
@@ -50,13 +50,9 @@ def convert(
     """
     if numpy_as not in ("tensor", "numpy"):
         raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
-    is_pair = isinstance(storage_options, tuple | list)
-    for_source, for_target = storage_options if is_pair else (storage_options,) * 2  # type: ignore[misc]
-    if source_base is not None:
-        source_base = locate_with_base(source, source_base, for_source)[1]
-    if base is not None:
-        base = locate_with_base(target, base, for_target)[1]
-    source, target = locate_both(source, target, storage_options)
+    (source, source_base), (target, base) = locate_with_bases(
+        (source, source_base), (target, base), storage_options
+    )
     with Checkpoint(
         source, key=key, registry=registry, trusted=trusted, base=source_base
     ) as checkpoint:

@@ -101,6 +101,18 @@ def locate_with_base(
     return located, locate(base)
 
 
+def locate_with_bases(
+    source: tuple[T, Path | None], target: tuple[U, Path | None], options: OptionsOfTwo
+) -> tuple[tuple[T | Location, Location | None], tuple[U | Location, Location | None]]:
+    """As `locate_both`, for two files that each come with a base, which shares its options."""
+    if isinstance(options, tuple | list) and len(options) == 2:
+        for_source, for_target = options
+    else:
+        stores = [_store_of(file) or _store_of(base) for file, base in (source, target)]
+        for_source, for_target = _shared_out(checked(options), *stores)
+    return locate_with_base(*source, for_source), locate_with_base(*target, for_target)
+
+
 def _shared_out(
     options: dict[str, Any], a: str | None, b: str | None
 ) -> tuple[StorageOptions, StorageOptions]:
