@@ -19,7 +19,7 @@ use crate::runtime::{self, Local, POLL, lost_task};
 /// The writer waits while the parts that are under way hold more than this.
 const MAX_UNDER_WAY: usize = 80 << 20;
 /// How long a failed or interrupted save waits for its abort, which then goes on unwatched.
-const ABORT_WAIT: Duration = Duration::from_millis(700);
+const ABORT_WAIT: Duration = Duration::from_millis(400);
 
 enum Command {
     Send(PutPayload),
