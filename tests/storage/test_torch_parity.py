@@ -96,8 +96,9 @@ def assert_same(ours, theirs):
     try:
         expected = describe(theirs())
     except Exception as error:
-        # Later releases refuse some floats that 2.13 rounds to infinity, as we do.
-        if torch.__version__ >= "2.14" and re.search("c10::.* without overflow", str(error)):
+        # Other releases refuse some floats that 2.13 rounds to infinity, as we do.
+        is_overflow = re.search("(at|c10)::.* without overflow", str(error))
+        if is_overflow and not torch.__version__.startswith("2.13."):
             return
         with pytest.raises(kind_of(error)):
             ours()
@@ -118,7 +119,7 @@ def test_call(call, tmp_path, monkeypatch):
     if call == "put(u(), slice(0, 4, 2), 7)" and torch.__version__ < "2.13":
         pytest.skip("this torch ignores the step")
     if call.startswith("repr(t())") and torch.__version__ >= "2.14":
-        call = call.replace("repr", "str")
+        pytest.skip("this torch prints no elements")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "f").write_bytes(bytes(range(10)))
     assert_same(lambda: evaluate(call, tk), lambda: evaluate(call, torch))

@@ -55,8 +55,9 @@ def test_numpy_memory_is_borrowed(dtype, shape):
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "bool", "complex64", "uint32"])
 def test_dlpack_round_trip(name):
     tensor = torch.ones(2, 3).to(getattr(torch, name))[1]
-    version = {"max_version": (1, 0)} if torch.__version__ >= "2.9" else {}
-    for source in (tensor, tensor.__dlpack__(**version)):
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch cannot say that the memory it exports is writable")
+    for source in (tensor, tensor.__dlpack__(max_version=(1, 0))):
         back = torch.from_dlpack(tk.as_storage(source))
         assert (back.data_ptr(), back.dtype, len(back)) == (tensor.data_ptr(), tensor.dtype, 3)
 

@@ -70,18 +70,22 @@ def keeper_of(storage: Any) -> Keeper:
     key, own = storage._cdata, Keeper(storage)
     # The callback is native, so an interrupt cannot leave the gate behind.
     gate = _Gate(own, functools.partial(_locks.pop, key))
-    while True:
-        found = _locks.setdefault(key, gate)
-        keeper = found() if type(found) is _Gate else None
-        # Under this lock, torch may be about to replace the gate.
-        is_settled = not torch.storage._share_memory_lock.locked() and _locks.get(key) is found
-        if keeper and is_settled and not _is_moving(storage):
-            break
-        if not _is_any_thread_in_storage_code():
-            if keeper is None:
-                _locks[key], keeper = gate, own
-            break
-        time.sleep(_PAUSE)
+    try:
+        while True:
+            found = _locks.setdefault(key, gate)
+            keeper = found() if type(found) is _Gate else None
+            # Under this lock, torch may be about to replace the gate.
+            is_settled = not torch.storage._share_memory_lock.locked() and _locks.get(key) is found
+            if keeper and is_settled and not _is_moving(storage):
+                break
+            if not _is_any_thread_in_storage_code():
+                if keeper is None:
+                    _locks[key], keeper = gate, own
+                break
+            time.sleep(_PAUSE)
+    finally:
+        # An unused gate must die before its keeper, or its callback would remove the one in use.
+        del gate
     keeper.threads.add(threading.get_ident())
     return keeper
 
