@@ -1,12 +1,14 @@
 """What a job's save copies, and what it warns of."""
 
 import collections
+import io
 import pathlib
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -64,6 +66,8 @@ def save_without_a_copy(_rank, folder):
         with tk.Checkpointer(folder, **options) as checkpoints:
             # A copy of any one array would take 96 MiB.
             assert extra_memory(lambda: checkpoints.save(1, state)) < 90
+    # A transposed tensor that was stored with its strides would take minutes to read.
+    assert_restores(checkpoints, 1, 1, 24 * MEBIBYTE)
     with tk.Checkpointer(folder, snapshot="none") as checkpoints:
         checkpoints.save(2, mixed(2, 1024))
         assert_restores(checkpoints, 2, 2, 1024)
@@ -107,6 +111,10 @@ def save_layouts(rank, folder):
             path = checkpoints.save(1, state).result()
             checkpoints.restore(restored := {}, generators=False)
         assert "same" in tk.load(path)
+        for place in FileSystemReader(path).read_metadata().storage_data.values():
+            item = pathlib.Path(path, place.relative_path).read_bytes()[place.offset :]
+            stored = torch.load(io.BytesIO(item[: place.length]))
+            assert not torch.is_tensor(stored) or stored.is_contiguous()
         assert {key: value.tolist() for key, value in restored.items()} == {
             key: value.tolist() for key, value in state.items()
         }

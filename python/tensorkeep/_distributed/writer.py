@@ -128,6 +128,8 @@ class Writer(InFolder, StorageWriter):
         values = [_content(item.index.fqn, planner.resolve_data(item)) for item in plan.items]
         if not values:
             return Written([], 0, None)
+        # Writing uses the drafts up, after which they no longer say what they held.
+        are_objects = list(map(holds_object, values))
         drafts = [v if isinstance(v, ItemDraft) else ItemDraft(v, reducer) for v in values]
         try:
             places = self._items.write(save := self._started(), self._rank, drafts, progress)
@@ -137,9 +139,9 @@ class Writer(InFolder, StorageWriter):
         if self._uses_collectives and not self._is_coordinator:
             save.hand_over()
         results = []
-        for item, value, place in zip(plan.items, values, places, strict=True):
+        for item, is_object, place in zip(plan.items, are_objects, places, strict=True):
             file, offset, length, applied = place
-            is_usual = item.type == WriteItemType.BYTE_IO or not holds_object(value)
+            is_usual = item.type == WriteItemType.BYTE_IO or not is_object
             info = filesystem._StorageInfo(file, offset, length, applied or None)
             results.append((WriteResult if is_usual else _SubclassResult)(item.index, length, info))
         stored = sum(length for _, _, length, applied in places if applied)

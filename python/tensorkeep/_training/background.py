@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
@@ -10,9 +11,15 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tensorkeep import _forks, _native
-from tensorkeep._native import Location, SnapshotArena
+from tensorkeep._native import Draft, Location, SnapshotArena
 from tensorkeep._operations.saving import Saver
-from tensorkeep.metrics._library import report, report_compression, report_since, report_transfer
+from tensorkeep.metrics._library import (
+    is_wanted,
+    report,
+    report_compression,
+    report_since,
+    report_transfer,
+)
 
 
 class Saved(NamedTuple):
@@ -44,13 +51,24 @@ def prepare_file(
             arena.snapshot(draft)
 
     def write() -> Saved:
-        progress = _native.Progress()
         with saver.naming_errors():
-            # One native call writes, syncs and prunes. In the background it never needs the GIL.
-            leftovers = _native.commit_draft(draft, target, obsolete(), arena is None, progress)
-        return Saved(str(target), progress.done, saver.stored_size(), leftovers)
+            is_encoded = saver.format == "tk"
+            return commit_file(draft, target, obsolete(), arena is None, is_encoded=is_encoded)
 
     return write
+
+
+def commit_file(
+    draft: Draft, target: Location, obsolete: list[str], is_live: bool, *, is_encoded: bool
+) -> Saved:
+    """`is_live` says that the draft reads the live state, while the program waits for it."""
+    progress, stored = _native.Progress(), None
+    # One native call writes, syncs and prunes. In the background it never needs the GIL.
+    leftovers = _native.commit_draft(draft, target, obsolete, is_live, progress)
+    if is_encoded and is_wanted():
+        with contextlib.suppress(OSError):
+            stored = target.size()
+    return Saved(str(target), progress.done, stored, leftovers)
 
 
 class BackgroundSaver:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -12,20 +11,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from tensorkeep._errors import warn
 from tensorkeep._forks import ProcessLock
-from tensorkeep._native import NewStepFolder, SnapshotArena
+from tensorkeep._native import SnapshotArena
+from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.locations import Path, StorageOptions, locate
 from tensorkeep._operations.reading import Checkpoint
-from tensorkeep._operations.saving import Saver
-from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._training import capture, fallback, restoring, step_folders
-from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
+from tensorkeep._training.background import BackgroundSaver, Write
+from tensorkeep._training.following import Follower, Restored
+from tensorkeep._training.lineage import Lineage
 from tensorkeep._training.ranks import Ranks, is_in_group
 from tensorkeep._training.resumable import LiveTrust
 from tensorkeep._training.retention import Retention
-from tensorkeep._training.run import Run, Step, step_name
+from tensorkeep._training.run import Run, Step
+from tensorkeep._training.step_saving import NewStep, Prepared, StepSaver
 from tensorkeep._training.termination import TerminationFlag
 from tensorkeep._transforms.encoding import reconcile
+from tensorkeep._values.tensor_loader import float_dtype
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -38,6 +40,7 @@ class Checkpointer:
     keep_every: also keep the steps that are multiples of this.
     keep_best: also keep this many steps with the best `score`.
     best: whether the lowest ("min") or the highest ("max") score is the best.
+    full_every: of this many saves, one is whole and the others are deltas of the step before.
     snapshot: with "copy", `save` returns once the state is copied. With "none" it holds no copy,
         and returns once the state is written.
     transforms, key: write `.tk` files through the transforms, encrypted with the key.
@@ -59,6 +62,7 @@ class Checkpointer:
         keep_every: int | None = None,
         keep_best: int = 0,
         best: Literal["min", "max"] = "min",
+        full_every: int | None = None,
         snapshot: Literal["copy", "none"] = "copy",
         transforms: Sequence[Any] = (),
         key: bytes | None = None,
@@ -73,10 +77,16 @@ class Checkpointer:
             raise ValueError(f"snapshot must be 'copy' or 'none', not {snapshot!r}")
         self._run = Run(locate(directory, storage_options, absolute=True))
         self._copies = snapshot == "copy"
-        self._transforms, self._access = reconcile(transforms, key, registry)
+        transforms, self._access = reconcile(transforms, key, registry)
         self._trust = LiveTrust(Trust.of(trusted))
         read_metadata = functools.partial(_metadata, self._run, self._access)
-        self._retention = Retention(self._run, keep, keep_every, keep_best, best, read_metadata)
+        self._lineage = Lineage(self._run, writes_whole_tk=bool(transforms) and not full_every)
+        self._retention = Retention(
+            self._run, self._lineage, keep, keep_every, keep_best, best, read_metadata
+        )
+        self._steps = StepSaver(
+            self._run, self._lineage, self._retention, full_every, transforms, self._access
+        )
         self._read_only = read_only
         self._distributed = distributed
         # It has the job's ranks once they have met, and is shared with the finalizer.
@@ -106,16 +116,23 @@ class Checkpointer:
         return self._group[0] if self._group else Ranks()
 
     def save(
-        self, step: int, state: Mapping[Any, Any], *, score: SupportsFloat | None = None
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        score: SupportsFloat | None = None,
+        dtype: Any = None,
     ) -> Future[str]:
         """Saves `state` and the global generators as `step`.
 
         The future gives the step's path once it is durable. The call first waits for the save
-        before it, and raises that one's failure.
+        before it, and raises that one's failure. `dtype` casts the real floating-point tensors as
+        they are copied.
         """
         step = _checked_step(step)
         if not isinstance(state, Mapping):
             raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+        cast = float_dtype(dtype)
         metadata = {capture.VERSION_KEY: str(capture.VERSION), capture.STEP_KEY: str(step)}
         # A last save before stopping often repeats the step, which must not lose its score.
         score = self._last_score.get(step) if score is None else float(score)
@@ -126,80 +143,28 @@ class Checkpointer:
             if self._is_restoring:
                 raise RuntimeError("the state is half restored, so a signal handler cannot save it")
             ranks = self._become_writer()
-            prepare_step = self._prepare_folder if ranks.is_group else self._prepare_file
-            recorders: list[CodeRecorder] = []
+            new = NewStep(step, state, metadata, cast)
+            prepared: list[Prepared] = []
 
             def prepare(arena: SnapshotArena | None) -> Write:
                 self._warn_of_later_steps(step)
-                write, recorder = prepare_step(step, state, metadata, arena)
-                recorders.append(recorder)
-                return write
+                if ranks.is_group:
+                    prepared.append(self._steps.prepare_folder(new, arena, ranks))
+                else:
+                    prepared.append(self._steps.prepare_file(new, arena))
+                return prepared[0].write
 
             note = f"The checkpoint of step {step} was not saved."
-            future = self._saver.save(
-                prepare, copies=self._copies, on_failure=lambda error: error.add_note(note)
-            )
-            self._trust.check_resume(state, recorders[0])
+            with watching_overflow(cast, lambda: prepared[0].values()):
+                future = self._saver.save(
+                    prepare, copies=self._copies, on_failure=lambda error: error.add_note(note)
+                )
+            self._trust.check_resume(state, prepared[0].code)
         return future
-
-    def _prepare_file(
-        self,
-        step: int,
-        state: Mapping[Any, Any],
-        metadata: dict[str, str],
-        arena: SnapshotArena | None,
-    ) -> tuple[Write, CodeRecorder]:
-        """A lone process writes a step as one file."""
-        target, reducer = self._run.for_writing / self._name_of(step), capture.TypeRecorder()
-        saver = Saver(target, transforms=self._transforms, metadata=metadata, reducer=reducer)
-        obsolete = functools.partial(self._retention.obsolete, step, _score_in(metadata))
-        return prepare_file(
-            saver, capture.capture(state, reducer), target, arena, obsolete
-        ), reducer
-
-    def _prepare_folder(
-        self,
-        step: int,
-        state: Mapping[Any, Any],
-        metadata: dict[str, str],
-        arena: SnapshotArena | None,
-    ) -> tuple[Write, CodeRecorder]:
-        """The ranks of a group write a step as a folder, which rank 0 begins and commits."""
-        from tensorkeep._training import job_steps
-
-        ranks, task, name = self._ranks(), f"save step {step}", self._name_of(step)
-        run, retention, transforms = self._run, self._retention, self._transforms
-        try:
-            snapshot = job_steps.take_snapshot(state, arena)
-        except Exception as error:
-            # The other ranks are waiting to hear of this save.
-            ranks.fail(task, error)
-
-        def write() -> Saved:
-            begun: list[NewStepFolder] = []
-            leftovers: list[BaseException] = []
-
-            def begin() -> str:
-                begun.append(NewStepFolder(run.for_writing / name))
-                return begun[0].name
-
-            def commit() -> None:
-                leftovers.extend(begun[0].commit(retention.obsolete(step, _score_in(metadata))))
-
-            try:
-                folder = run.for_writing / ranks.on_first(task, begin)
-                nbytes, stored = job_steps.write(snapshot, folder, ranks, metadata, transforms)
-                ranks.on_first("commit", commit)
-            finally:
-                for unfinished in begun:
-                    unfinished.abandon()
-            return Saved(str(run.folder / name), nbytes, stored, leftovers)
-
-        return write, snapshot.code
 
     def _name_of(self, step: int) -> str:
         is_folder = self._group or (self._distributed and is_in_group())
-        return step_name(step, "" if is_folder else ".tk" if self._transforms else ".pt")
+        return self._steps.whole_name(step, bool(is_folder))
 
     def _become_writer(self) -> Ranks:
         if self._is_closed:
@@ -237,8 +202,41 @@ class Checkpointer:
         Returns its step, or None if there is no checkpoint at all. Entries that only the
         checkpoint has are added to `state`; `strict=False` allows entries that only `state` has.
         """
-        if not isinstance(state, MutableMapping):
-            raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+        found = self._restore(_checked_state(state), step, strict=strict, generators=generators)
+        return None if found is None else found.step.number
+
+    def follow(
+        self, state: MutableMapping[Any, Any], timeout: float | None = None, *, strict: bool = True
+    ) -> Iterator[int]:
+        """Brings `state` to the newest step whenever the run has a new one, and yields its number.
+
+        Tensors that hold a delta's base are patched. Steps that came while the caller was busy are
+        not yielded. It ends after waiting `timeout` seconds for a step, and leaves the global
+        generators alone.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or at least 0, not {timeout}")
+        restore = functools.partial(
+            self._restore, _checked_state(state), strict=strict, generators=False, patches=True
+        )
+        return Follower(self._run, self._ranks_at_rest, restore).steps(timeout)
+
+    def _ranks_at_rest(self) -> Ranks:
+        """A job's ranks take part in one task at a time, and a pending save is one."""
+        if self._is_closed:
+            raise ValueError("the Checkpointer is closed")
+        self._saver.wait()
+        return self._ranks()
+
+    def _restore(
+        self,
+        state: MutableMapping[Any, Any],
+        step: int | None,
+        *,
+        strict: bool,
+        generators: bool,
+        patches: bool = False,
+    ) -> Restored | None:
         with self._turn.of_this_process(), self._ranks_for_reading() as ranks:
             self._saver.wait()
             step = None if step is None else _checked_step(step)
@@ -260,6 +258,7 @@ class Checkpointer:
                     strict=strict,
                     generators=generators,
                     step=found.number,
+                    patches=patches and not found.name.endswith(".pt"),
                     **options,
                 )
 
@@ -271,7 +270,7 @@ class Checkpointer:
                 ranks.each("load the state", found[1].apply)
             finally:
                 self._is_restoring = False
-            return found[0].number
+            return Restored(found[0], found[1].is_patch)
 
     @contextlib.contextmanager
     def _ranks_for_reading(self) -> Iterator[Ranks]:
@@ -342,12 +341,14 @@ def _finish(
 
 
 def _metadata(run: Run, access: dict[str, Any], step: Step) -> dict[str, str]:
-    with Checkpoint(run.folder / step.name, **access) as checkpoint:
+    with Checkpoint(run.folder / step.name, _opens_base=False, **access) as checkpoint:
         return step_folders.metadata_of(checkpoint) if step.is_folder else checkpoint.metadata
 
 
-def _score_in(metadata: Mapping[str, str]) -> float:
-    return float(metadata.get(capture.SCORE_KEY, math.nan))
+def _checked_state(state: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    if not isinstance(state, MutableMapping):
+        raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+    return state
 
 
 def _checked_step(step: int) -> int:

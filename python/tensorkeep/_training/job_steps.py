@@ -7,19 +7,26 @@ from typing import Any
 
 from tensorkeep._distributed.writer import Writer
 from tensorkeep._forks import without_collection
-from tensorkeep._native import Location, SnapshotArena
+from tensorkeep._native import Location, SnapshotArena, TensorView, dtype
 from tensorkeep._training import step_writing
+from tensorkeep._training.job_deltas import Deltas
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.snapshot import Snapshot
 
 
-def take_snapshot(state: Mapping[Any, Any], arena: SnapshotArena | None) -> Snapshot:
-    """Copies the state's tensors into the arena. Without one, they are read as they are written."""
+def take_snapshot(
+    state: Mapping[Any, Any], arena: SnapshotArena | None, cast: dtype | None = None
+) -> tuple[Snapshot, dict[str, TensorView]]:
+    """Copies the state's tensors into the arena. Without one, they are read as they are written.
+
+    It also gives the live dense tensors, by name.
+    """
     with without_collection():
-        snapshot = Snapshot(state)
+        snapshot = Snapshot(state, cast)
+        live_views = snapshot.views()
         if arena is not None:
             snapshot.move_into(arena)
-    return snapshot
+    return snapshot, live_views
 
 
 def write(
@@ -28,6 +35,7 @@ def write(
     ranks: Ranks,
     metadata: dict[str, str],
     transforms: Sequence[Any],
+    deltas: Deltas | None = None,
 ) -> tuple[int, int | None]:
     """Returns this rank's bytes before and after the transforms, once rank 0 has committed."""
     pieces = snapshot.pieces
@@ -38,7 +46,7 @@ def write(
             "compare", lambda: step_writing.summaries(pieces, ranks), step_writing.differing
         )
         stored = step_writing.to_store(pieces, own, ranks, metadata)
-        written = step_writing.write(stored, writer, ranks)
+        written = step_writing.write(stored, writer, ranks, snapshot.cast, deltas)
     finally:
         # The next snapshot uses the arena's memory again only if nothing refers to it.
         pieces.clear()

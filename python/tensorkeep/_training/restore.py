@@ -24,6 +24,7 @@ from tensorkeep._values import names
 from tensorkeep._values.tensor_loader import naming_errors
 
 if TYPE_CHECKING:
+    from tensorkeep._training.patching import Patches
     from tensorkeep._training.stand_ins import Budget, Handover
 
 
@@ -46,7 +47,8 @@ class Restoration:
 
     Of the `Unread` tensors in `saved`, it loads those that become new values and verifies those
     that `apply` will read into live memory. `own_states` has the state dicts that are known, by
-    their owners' ids. Entries in `left_out` stay as they are.
+    their owners' ids. Entries in `left_out` stay as they are. With `patches`, live memory that
+    holds the base of a delta is patched, and the base is not read for it.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Restoration:
         strict: bool,
         own_states: Mapping[int, Any] | None = None,
         left_out: Container[Any] = (),
+        patches: bool = False,
     ) -> None:
         self._changes: list[_Change] = []
         self._faults: list[str] = []
@@ -92,6 +95,12 @@ class Restoration:
         for change, choose in self._choices:
             change.arguments[0], change.fills, _ = choose()
         self._choices = []
+        self._patches: Patches | None = None
+        if patches:
+            from tensorkeep._training import patching
+
+            self._patches = patching.Patches([f for change in self._changes for f in change.fills])
+        self.is_patch = bool(self._patches)
         self._read()
 
     def _check_ties(self) -> None:
@@ -105,15 +114,20 @@ class Restoration:
 
     def _read(self) -> None:
         filled = [saved for change in self._changes for saved, _ in change.fills]
-        if filled:
-            with naming_errors([filled[0].loader]):
-                _native.verify_views([saved.view for saved in filled])
+        if read := [saved for change in self._changes for saved, _ in self._to_read(change)]:
+            with naming_errors([read[0].loader]):
+                _native.verify_views([saved.view for saved in read])
         arguments = [change.arguments for change in self._changes]
         load_within(arguments, {saved.view.storage_id for saved in filled})
 
+    def _to_read(self, change: _Change) -> list[Fill]:
+        return self._patches.others(change.fills) if self._patches else change.fills
+
     def apply(self) -> None:
         for change in self._changes:
-            destinations.fill(change.fills)
+            if self._patches:
+                self._patches.apply(change.fills)
+            destinations.fill(self._to_read(change))
             change.function(*change.arguments)
 
     def _merge(self, pair: _Pair, name: str) -> Any:

@@ -45,6 +45,7 @@ class Plan:
     ) -> None:
         self._name = name
         self._restoration = restoration
+        self.is_patch = restoration.is_patch
         self._generators = generators
         self._warning = warning
         self._fitting = fitting
@@ -75,11 +76,13 @@ def prepare(
     strict: bool,
     generators: bool,
     step: int | None = None,
+    patches: bool = False,
     **options: Any,
 ) -> Plan:
     """Reads and checks the step. It neither communicates nor changes the state.
 
-    `step` names it in a warning, and `options` are those of `Checkpoint`.
+    `step` names it in a warning. With `patches`, tensors that hold a delta's base are patched.
+    `options` are those of `Checkpoint`.
     """
     name = str(source)
     try:
@@ -88,7 +91,9 @@ def prepare(
 
             templates = templates or live.templates_of(state)
             if is_folder:
-                contents = step_reading.read_folder(source, state, templates, ranks, options)
+                contents = step_reading.read_folder(
+                    source, state, templates, ranks, options, patches
+                )
             else:
                 contents = step_reading.read_file(source, state, templates, ranks, options)
         else:
@@ -99,7 +104,7 @@ def prepare(
         if sys.modules.get("jax"):
             fitting = Fitting(state, entries, strict, options.get("trusted", ()))
             entries = fitting.entries
-        restoration = Restoration(state, entries, strict, own_states, contents.left_out)
+        restoration = Restoration(state, entries, strict, own_states, contents.left_out, patches)
     except CheckpointError as error:
         error.file = error.file or name
         report_if_checksum(error)

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tensorkeep._distributed.writer import holds_object
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._frameworks import views
-from tensorkeep._native import Draft, ItemDraft, SnapshotArena, TensorView
+from tensorkeep._native import Draft, ItemDraft, SnapshotArena, TensorView, dtype
 from tensorkeep._operations.dcp_structure import KeyPath, Notes, dotted
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.code_survey import CodeRecorder
@@ -71,7 +71,8 @@ class Piece(NamedTuple):
 class Snapshot:
     """Its pieces refer to the live tensors until it is moved into an arena."""
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], cast: dtype | None = None) -> None:
+        self.cast = cast
         self.code = CodeRecorder(keep_numpy=True, keep_storages=True)
         self.pieces: dict[str, Piece] = {}
         self.notes = Notes()
@@ -88,13 +89,19 @@ class Snapshot:
         }
         self._add_file(step_folders.INDEX, index)
 
+    def views(self) -> dict[str, TensorView]:
+        """The dense tensors, by name."""
+        chunks = ((name, it.data) for name, it in self.pieces.items() if type(it.data) is Chunk)
+        return {name: it.content for name, it in chunks if type(it.content) is TensorView}
+
     def move_into(self, arena: SnapshotArena) -> None:
         """Copies the tensors, after which the live state may change."""
         tensors = {name: it for name, it in self.pieces.items() if isinstance(it.data, Chunk)}
-        dense = {name: it for name, it in tensors.items() if type(it.data.content) is TensorView}
+        dense = self.views()
         items = [piece.data.content for name, piece in tensors.items() if name not in dense]
-        copies = arena.snapshot_items([piece.data.content for piece in dense.values()], items)
-        for (name, piece), view in zip(dense.items(), copies, strict=True):
+        copies = arena.snapshot_items(list(dense.values()), items, self.cast)
+        for name, view in zip(dense, copies, strict=True):
+            piece = tensors[name]
             self.pieces[name] = piece._replace(data=piece.data._replace(content=view))
 
     def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
@@ -134,7 +141,8 @@ class Snapshot:
         reducer = capture.TypeRecorder()
         tree = {"value": value, OWN_ENTRY: {"generators": {}, "types": reducer}}
         try:
-            file = Draft("torch", tree, reducer, [(capture.VERSION_KEY, str(capture.VERSION))])
+            metadata = [(capture.VERSION_KEY, str(capture.VERSION))]
+            file = Draft("torch", tree, reducer, metadata, self.cast)
         except UnsavableValueError as error:
             raise UnsavableValueError(f"in the entry {path[-1]!r}, {error.cause}") from error
         self.code.named |= reducer.named
@@ -193,7 +201,8 @@ class Snapshot:
             except UnsavableValueError as error:
                 raise UnsavableValueError(f"in {dotted(path)!r}, {error.cause}") from error
         view = views.view_of(array if views.is_numpy(array) else array.detach()).on_cpu()
-        return Chunk(view, torch.Size(view.shape), getattr(torch, view.dtype.name))
+        view = view.named(dotted(path)) if self.cast else view
+        return Chunk(view, torch.Size(view.shape), getattr(torch, view.dtype_after(self.cast).name))
 
 
 def _shard(tensor: DTensor, path: KeyPath) -> Piece:

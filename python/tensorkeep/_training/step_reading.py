@@ -13,8 +13,10 @@ from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling import unbuilt
 from tensorkeep._training import file_reading, live, step_folders
 from tensorkeep._training.file_reading import Contents
+from tensorkeep._training.job_deltas import DeltaChunks
 from tensorkeep._training.resharding import Region, Resharder, cut
 from tensorkeep._training.step_folders import dotted
+from tensorkeep._training.unread import Unread
 from tensorkeep._values import names
 from tensorkeep._values.lazy import LazyTensor
 
@@ -28,11 +30,15 @@ def read_folder(
     templates: live.Templates,
     ranks: Ranks,
     options: dict[str, Any],
+    patches: bool = False,
 ) -> Contents:
-    """Reads a step that a job saved."""
+    """Reads a step that a job saved. With `patches`, each tensor knows the deltas of its chunks."""
+    chunks = DeltaChunks(source, options, opens_base=False) if patches else None
     opened = Checkpoint(source, framework="torch", verify=True, **options)
     with opened as checkpoint, checkpoint._blaming():
-        return _Folder(checkpoint, ranks, options).read(state, templates.entries)
+        if chunks:
+            chunks.check_not_replaced()
+        return _Folder(checkpoint, ranks, options, chunks).read(state, templates.entries)
 
 
 def read_file(
@@ -59,13 +65,19 @@ def _no_references(name: str, _region: Region) -> torch.Tensor:
 
 
 class _Folder:
-    def __init__(self, checkpoint: Checkpoint, ranks: Ranks, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        ranks: Ranks,
+        options: dict[str, Any],
+        chunks: DeltaChunks | None,
+    ) -> None:
         manifest = step_folders.manifest_of(checkpoint)
         if manifest["layout"] != step_folders.LAYOUT:
             raise IncompatibleError(
                 f"it has layout {manifest['layout']}; upgrade tensorkeep to resume it"
             )
-        self._checkpoint = checkpoint
+        self._checkpoint, self._chunks = checkpoint, chunks
         self._tensors: dict[str, Any] = dict(checkpoint.tensors)
         self._trusted = options["trusted"]
         self._own = set(manifest["own"])
@@ -117,7 +129,10 @@ class _Folder:
         stored = self._stored(name)
         if not isinstance(stored, LazyTensor):
             unbuilt.refuse(unbuilt.unbuilt_in(stored))
-        return cut(name, stored, () if name in self._own else region)
+        part = cut(name, stored, region := () if name in self._own else region)
+        if self._chunks and type(part) is Unread:
+            part.chunks = partial(self._chunks.within, self._stored_name(name), region)
+        return part
 
     def _file(self, name: str) -> Any:
         return file_reading.read(self._stored(name).tobytes(), trusted=self._trusted)[0]["value"]

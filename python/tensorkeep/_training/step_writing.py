@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from tensorkeep._distributed.writer import Writer, Written
-from tensorkeep._native import ItemDraft
+from tensorkeep._native import ItemDraft, TensorView, dtype
 from tensorkeep._operations.dcp_structure import dotted
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._training import step_folders
+from tensorkeep._training.job_deltas import Deltas
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.snapshot import Chunk, Piece
 
@@ -82,18 +84,24 @@ def to_store(
 class _Planner(DefaultSavePlanner):
     """torch's own chooses which rank writes each replicated piece, and checks the coverage."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
+    def __init__(self, pieces: list[Piece], cast: dtype | None) -> None:
         super().__init__()
+        self._cast = cast
         self._pieces = {dotted(piece.path): piece for piece in pieces}
 
     def create_local_plan(self) -> SavePlan:
         paths = {name: piece.path for name, piece in self._pieces.items()}
         return SavePlan([_item(*pair) for pair in self._pieces.items()], planner_data=paths)
 
+    def can_be_delta(self, item: WriteItem) -> bool:
+        data = self._pieces[item.index.fqn].data
+        return type(data) is Chunk and type(data.content) is TensorView and data.shape.numel() > 0
+
     def resolve_data(self, write_item: WriteItem) -> Any:
         data = self._pieces[write_item.index.fqn].data
         if isinstance(data, Chunk):
-            return data.content
+            is_dense = type(data.content) is TensorView
+            return ItemDraft.of_view(data.content, self._cast) if is_dense else data.content
         return ItemDraft(data, Reducer(keep_numpy=False, keep_storages=False))
 
 
@@ -106,9 +114,11 @@ def _item(name: str, piece: Piece) -> WriteItem:
     return WriteItem(MetadataIndex(name, piece.offsets), kind, tensor_data=described)
 
 
-def write(pieces: list[Piece], writer: Writer, ranks: Ranks) -> Written:
+def write(
+    pieces: list[Piece], writer: Writer, ranks: Ranks, cast: dtype | None, deltas: Deltas | None
+) -> Written:
     """Returns once rank 0 has committed."""
-    planner = _Planner(pieces)
+    planner = _Planner(pieces, cast)
     written: list[Written] = []
     writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
 
@@ -116,18 +126,27 @@ def write(pieces: list[Piece], writer: Writer, ranks: Ranks) -> Written:
         return planner.create_global_plan(plans)[0]
 
     def write_own() -> list[Any]:
-        written.append(writer._write(plan, planner))
-        return written[0].results
+        done = {result.index for part in written for result in part.results}
+        rest = [item for item in plan.items if item.index not in done] if done else plan.items
+        written.append(writer._write(dataclasses.replace(plan, items=rest), planner))
+        if done and ranks.rank != 0:
+            writer._started().hand_over()
+        return [result for part in written for result in part.results]
 
     def commit(results: list[Any]) -> None:
         writer.finish(planner.metadata, results)
 
     plan = ranks.scatter("plan a save", planner.create_local_plan, plan_for_all)
     try:
+        if deltas:
+            dense = list(filter(planner.can_be_delta, plan.items))
+            written.append(deltas.write(dense, planner.resolve_data, writer, ranks))
         ranks.decide("write", write_own, commit)
     except BaseException:
         writer._close(has_failed=True)
         raise
     finally:
         writer._close()
-    return written[0]
+    is_encoded = any(part.stored for part in written)
+    stored = sum(part.stored or part.nbytes for part in written) if is_encoded else None
+    return Written([], sum(part.nbytes for part in written), stored)

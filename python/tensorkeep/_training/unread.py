@@ -27,9 +27,10 @@ class Unread:
 
     `finishers` turn the loaded array into the saved value, such as a parameter or a DTensor.
     `is_part` says that a load should leave out the rest of its storage.
+    `chunks` gives the deltas that make up a job's tensor, each with the box that it covers.
     """
 
-    __slots__ = ("finishers", "is_part", "loader", "sharding", "value", "view")
+    __slots__ = ("chunks", "finishers", "is_part", "loader", "sharding", "value", "view")
 
     def __init__(
         self, view: _native.TensorView, loader: TensorLoader, *, is_part: bool = False
@@ -38,6 +39,7 @@ class Unread:
         self.finishers: tuple[Callable[[Any], Any], ...] = ()
         self.sharding: Sharding | None = None
         self.value: Any = None
+        self.chunks: Callable[[], list[tuple[tuple[slice, ...], _native.TensorView]]] | None = None
 
     @property
     def kind(self) -> str:

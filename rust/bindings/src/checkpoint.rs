@@ -14,6 +14,7 @@ mod on_cuda;
 mod opened;
 mod remote;
 mod run;
+mod step_draft;
 mod to_python;
 mod view;
 

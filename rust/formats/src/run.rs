@@ -1,12 +1,14 @@
 //! The folder of a training run, in which each step is a file or a distributed checkpoint.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tensorkeep_store::publish::{self, FileSet, NewFolder};
 use tensorkeep_store::{Kind, Lease, Listed, Location};
 
-use crate::dcp::DcpFiles;
+use crate::dcp::{self, DcpFiles};
 use crate::output::{self, Draft};
+use crate::tk::delta;
 use crate::{Error, Progress, Result};
 
 const LOCK: &str = ".tensorkeep.lock";
@@ -62,6 +64,15 @@ pub fn may_be_step(folder: &Location) -> Result<bool> {
     Ok((names.is_empty() && folder.store().is_local()) || names.iter().any(is_ours))
 }
 
+/// The step that this one is a delta of. It takes no key, and fails if it cannot tell.
+pub fn base_of(step: &Location, is_folder: bool) -> Result<Option<Location>> {
+    if is_folder {
+        dcp::base_of(step)
+    } else {
+        delta::base_of(step)
+    }
+}
+
 /// Saves `draft` durably as `step`, and only then removes the `obsolete` steps beside it.
 ///
 /// Once the new step is durable the call succeeds, and returns what went wrong in removing.
@@ -92,6 +103,8 @@ pub fn commit_folder(
     Ok(prune(step, obsolete))
 }
 
+/// Removes the steps in the order given, in which a delta comes before its base. What may be a
+/// delta is durably gone before the next removal begins, and if it stays, so do the rest.
 fn prune(new: &Location, obsolete: &[String]) -> Vec<Error> {
     let run = new.parent();
     let obsolete: Vec<_> = obsolete
@@ -105,14 +118,29 @@ fn prune(new: &Location, obsolete: &[String]) -> Vec<Error> {
         Ok(entries) => entries,
         Err(error) => return vec![error],
     };
-    let doomed = entries
-        .iter()
-        .filter(|entry| obsolete.contains(&&entry.name));
-    let outcomes = doomed.map(|Listed { name, kind, .. }| match kind {
-        Kind::Folder => publish::remove_folder(&run.join(name), &DcpFiles),
-        _ => run.join(name).remove(),
-    });
-    let mut errors: Vec<_> = outcomes.filter_map(Result::err).collect();
-    errors.extend(run.sync_folder().err());
+    let kinds: HashMap<_, _> = entries.iter().map(|it| (&it.name, it.kind)).collect();
+    let (mut errors, mut is_synced) = (Vec::new(), true);
+    for name in obsolete {
+        let Some(&kind) = kinds.get(name) else {
+            continue;
+        };
+        let (step, is_folder) = (run.join(name), kind == Kind::Folder);
+        let removed = match is_folder {
+            true => publish::remove_folder(&step, &DcpFiles),
+            false => step.remove(),
+        };
+        let is_zip = name.ends_with(".pt");
+        let removed = removed.and_then(|()| if is_zip { Ok(()) } else { run.sync_folder() });
+        is_synced = !is_zip && removed.is_ok();
+        if let Err(error) = removed {
+            errors.push(error);
+            if !is_zip && !matches!(base_of(&step, is_folder), Ok(None)) {
+                break;
+            }
+        }
+    }
+    if !is_synced {
+        errors.extend(run.sync_folder().err());
+    }
     errors
 }

@@ -16,7 +16,7 @@ use crate::transform::Access;
 
 /// An opened checkpoint that deltas are made from.
 #[pyclass(frozen, module = "tensorkeep._native")]
-pub struct DeltaBase(Arc<delta::Base>);
+pub struct DeltaBase(pub(super) Arc<delta::Base>);
 
 /// A base, the name that a delta records for it, and the origins of tensors that are boxes of its own.
 pub(super) type Against<'py> = (Bound<'py, DeltaBase>, String, HashMap<String, Vec<usize>>);

@@ -208,9 +208,18 @@ fn may_be_step(py: Python<'_>, folder: &Location) -> PyResult<bool> {
     detached(py, || run::may_be_step(&folder.0))
 }
 
+/// The name of the step that this one is a delta of. It raises if it cannot tell.
+#[pyfunction]
+fn base_of_step(py: Python<'_>, step: &Location, is_folder: bool) -> PyResult<Option<String>> {
+    let base = detached(py, || run::base_of(&step.0, is_folder))?;
+    Ok(base.and_then(|base| base.name().map(String::from)))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<SnapshotArena>()?;
     module.add_class::<RunClaim>()?;
+    module.add_class::<super::step_draft::StepDraft>()?;
+    module.add_function(wrap_pyfunction!(base_of_step, module)?)?;
     module.add_class::<NewStepFolder>()?;
     module.add_function(wrap_pyfunction!(commit_draft, module)?)?;
     module.add_function(wrap_pyfunction!(run_entries, module)?)?;

@@ -1,4 +1,4 @@
-//! Stores a whole file as one item, a tensor of bytes, without first writing the file out.
+//! Items whose bytes are worked out as they are written: a whole file, or a tensor's row-major values.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -34,6 +34,31 @@ pub fn draft_embedded(file: &mut dyn Draft) -> Result<Sequence> {
     let mut contents = Contents::default();
     let root = contents.add(tensor);
     draft_item(contents, root, None)
+}
+
+/// The item of a dense tensor. It is row-major whatever its strides were, so that a slice of it is
+/// quick to read.
+pub fn draft_values(values: Piece) -> Result<Sequence> {
+    let mut contents = Contents::default();
+    let root = contents.add(row_major(values)?);
+    draft_item(contents, root, None)
+}
+
+/// A row-major tensor with these values. It copies nothing.
+pub(super) fn row_major(values: Piece) -> Result<Tensor> {
+    let Piece::Tensor(tensor, dtype) = &values else {
+        return Err(invalid!("the item is no dense tensor"));
+    };
+    if tensor.is_verbatim() && tensor.dtype() == *dtype {
+        return Ok((**tensor).clone());
+    }
+    let (layout, dtype) = (Layout::row_major(tensor.layout().shape().into())?, *dtype);
+    let source = Pieces {
+        size: values.size(),
+        placed: vec![(0, values)],
+    };
+    let record = Record::new("", Span::new(source, "a tensor"), None);
+    Tensor::new(dtype, layout, Storage::Record(record.into()))
 }
 
 /// A file's pieces, each with its offset.

@@ -13,6 +13,14 @@ pub fn items_name(rank: usize, tag: &str) -> String {
     format!("__{rank}_{tag}.distcp")
 }
 
+pub fn deltas_name(rank: usize, tag: &str) -> String {
+    items_name(rank, &format!("delta_{tag}"))
+}
+
+pub fn is_deltas_name(name: &str) -> bool {
+    rank_of_items(name).is_some() && name.contains("_delta_")
+}
+
 pub fn rank_metadata_name(rank: usize) -> String {
     format!("__{rank}{METADATA}")
 }

@@ -1,4 +1,4 @@
-//! One item of a `.distcp` file: a whole torch zip, or a tensor of an embedded safetensors file.
+//! One item of a `.distcp` file: a whole torch zip, or a tensor of a safetensors file or a delta.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use tensorkeep_kernels::crc32;
 use tensorkeep_pickle::Id;
 use tensorkeep_store::distant::Extent;
 
+use super::delta::SharedBase;
 use super::metadata::Place;
 use super::prefetch::Prefetched;
 use crate::error::corrupt;
@@ -29,8 +30,9 @@ pub struct Items {
     chunks: ChunkCache,
     access: Access,
     resolved: HashMap<String, StreamTransform>,
-    /// The embedded safetensors file at each place, read once for all of its tensors.
+    /// The safetensors file or the delta at each place, read once for all of its tensors.
     headers: HashMap<(String, u64), Header>,
+    base: Option<Arc<SharedBase>>,
 }
 
 pub struct Item {
@@ -43,6 +45,8 @@ pub struct Item {
     spills: Spills,
     chunks: ChunkCache,
     header: Header,
+    /// It is set if the item is a chunk in a file of deltas.
+    base: Option<Arc<SharedBase>>,
 }
 
 impl Items {
@@ -55,6 +59,7 @@ impl Items {
             access: contents.access.clone(),
             resolved: HashMap::new(),
             headers: HashMap::new(),
+            base: None,
         }
     }
 
@@ -78,6 +83,21 @@ impl Items {
         !self.headers.is_empty()
     }
 
+    pub fn describe_base(&self, contents: &mut Contents) {
+        if let Some(base) = &self.base {
+            base.describe(contents);
+        }
+    }
+
+    fn shared_base(&mut self, file: &str) -> Result<Arc<SharedBase>> {
+        if let Some(base) = &self.base {
+            return Ok(base.clone());
+        }
+        let location = self.folder.location().join(file);
+        let base = SharedBase::open(&self.folder.open(file)?, &location, &self.access)?;
+        Ok(self.base.insert(Arc::new(base)).clone())
+    }
+
     fn resolve(&mut self, descriptor: &str) -> Result<StreamTransform> {
         if !self.resolved.contains_key(descriptor) {
             let transform = self.access.registry.stream(descriptor)?;
@@ -88,6 +108,8 @@ impl Items {
 
     pub fn locate(&mut self, name: &str, place: Place) -> Result<Item> {
         let prefetched = self.prefetched.get(&place);
+        let base = place.is_delta().then(|| self.shared_base(&place.file));
+        let base = base.transpose()?;
         let Place {
             file,
             offset,
@@ -99,9 +121,11 @@ impl Items {
         let undo = transforms
             .iter()
             .rev()
+            .filter(|_| base.is_none())
             .map(|descriptor| self.resolve(descriptor));
         let transforms = undo.collect::<Result<Vec<_>>>()?;
-        self.access.admit(transforms.iter().any(
+        // A delta checks its own encryption.
+        self.access.admit(base.is_some() || transforms.iter().any(
             |transform| matches!(transform, StreamTransform::Chunked(stages) if stages.is_encrypted()),
         ))?;
         Ok(Item {
@@ -112,6 +136,7 @@ impl Items {
             chunks: self.chunks.clone(),
             spills: self.spills.clone(),
             header: self.headers.entry((file, offset)).or_default().clone(),
+            base,
         })
     }
 }
@@ -141,7 +166,8 @@ impl Item {
     }
 
     pub fn extent(&self) -> Option<Extent> {
-        self.stored.extent(0..self.stored.size())
+        let is_own = self.base.is_none();
+        self.stored.extent(0..self.stored.size()).filter(|_| is_own)
     }
 
     /// Equal for items of equal content: an item ends in a zip directory, which has its CRCs.
@@ -157,27 +183,35 @@ impl Item {
         self.read_zip(contents, size.saturating_add(SLACK).max(inflated))
     }
 
+    /// This item among the tensors at its place, which are read once.
+    fn among(
+        &self,
+        read: impl FnOnce() -> Result<IndexMap<String, Tensor>>,
+    ) -> Result<Option<Tensor>> {
+        if self.header.get().is_none() {
+            _ = self.header.set(Box::new(read()?));
+        }
+        let tensors = self.header.get();
+        Ok(tensors.and_then(|tensors| tensors.get(&self.name)).cloned())
+    }
+
     /// `size` is what the metadata says that its values take.
     pub fn read_tensor(&self, size: u64) -> Result<Tensor> {
-        let found =
-            if self.transforms.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?) {
-                if self.header.get().is_none() {
-                    _ = self
-                        .header
-                        .set(Box::new(safetensors::read_tensors(&self.onward)?.0));
-                }
-                self.header
-                    .get()
-                    .and_then(|tensors| tensors.get(&self.name))
-                    .cloned()
-            } else {
-                let mut contents = Contents {
-                    spills: self.spills.clone(),
-                    ..Contents::default()
-                };
-                let root = self.read_zip(&mut contents, size.saturating_add(SLACK))?;
-                dense_tensor(&contents, root)
-            };
+        let mut contents = Contents {
+            spills: self.spills.clone(),
+            ..Contents::default()
+        };
+        let found = if let Some(base) = &self.base {
+            contents.chunks = self.chunks.clone();
+            self.among(|| base.chunks_in(&self.stored, contents))
+                .map_err(|error| error.in_file(self.stored.name()))?
+        } else if self.transforms.is_empty() && safetensors::matches(&self.onward.read_prefix(16)?)
+        {
+            self.among(|| Ok(safetensors::read_tensors(&self.onward)?.0))?
+        } else {
+            let root = self.read_zip(&mut contents, size.saturating_add(SLACK))?;
+            dense_tensor(&contents, root)
+        };
         found.ok_or_else(|| {
             corrupt!("an item of {:?} holds no dense tensor", self.name).in_file(self.onward.name())
         })

@@ -1,5 +1,6 @@
 //! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
 
+mod delta;
 mod embedded;
 mod encoding;
 mod files;
@@ -19,7 +20,8 @@ use std::sync::Arc;
 
 use tensorkeep_pickle::{Id, Node};
 
-pub use self::embedded::draft_embedded;
+pub use self::delta::{DESCRIPTOR as DELTA_DESCRIPTOR, base_of, draft_deltas};
+pub use self::embedded::{draft_embedded, draft_values};
 pub use self::encoding::{Encode, ItemCodec, ItemTransform};
 pub use self::files::DcpFiles;
 pub(crate) use self::files::matches;
@@ -95,6 +97,7 @@ fn read_tree(contents: &mut Contents, mut folder: Folder, names: &[String]) -> R
     for (_, path) in empty_dicts {
         tree.insert_empty_dict(&mut contents.graph, path);
     }
+    items.describe_base(contents);
     // Each item was held to the demand for encryption, which proves nothing if there are none.
     contents.access.admit(items.has_located_any())?;
     if let Some(file) = extras {

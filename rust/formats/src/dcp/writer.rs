@@ -11,8 +11,9 @@ use tensorkeep_pickle::Id;
 use tensorkeep_store::Location;
 use tensorkeep_store::publish::{self, Publication};
 
+use super::delta::DESCRIPTOR;
 use super::encoding::{self, ItemTransform};
-use super::files::{DcpFiles, METADATA, items_name, rank_metadata_name};
+use super::files::{DcpFiles, METADATA, deltas_name, items_name, rank_metadata_name};
 use super::metadata::Place;
 use super::seal::sealed;
 use crate::output::{Draft, Sequence};
@@ -80,6 +81,27 @@ impl RankSave {
             transforms: Vec::from_iter(transform.map(|it| it.descriptor.clone())),
         };
         Ok(ranges.into_iter().map(place).collect())
+    }
+
+    /// Writes the rank's file of deltas. It is the place of every chunk that it holds.
+    pub fn write_deltas(
+        &mut self,
+        rank: usize,
+        deltas: &dyn Draft,
+        progress: &Progress,
+    ) -> Result<Place> {
+        let file = deltas_name(rank, self.publication.tag());
+        progress.expect(deltas.work());
+        self.publication
+            .write(&file, None, |sink| deltas.write(sink, progress))?;
+        let written = self.folder.join(&file).stat()?;
+        let gone = || ErrorKind::Conflict(format!("{file} was removed during the save"));
+        Ok(Place {
+            length: written.ok_or_else(gone)?.size,
+            file,
+            offset: 0,
+            transforms: vec![DESCRIPTOR.into()],
+        })
     }
 
     fn write_plain(

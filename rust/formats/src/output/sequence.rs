@@ -19,6 +19,7 @@ const STEP: u64 = SMALLEST_BLOCK;
 /// Enough for any element, and what torch gives its records.
 const ALIGNMENT: u64 = 64;
 
+#[derive(Clone)]
 pub enum Piece {
     Bytes(Vec<u8>),
     /// The row-major values of a tensor, as a dtype.

@@ -9,9 +9,10 @@ mod reader;
 mod writer;
 
 use indexmap::IndexMap;
-pub(crate) use reader::{matches, read};
+pub(crate) use reader::{Opened, matches, read};
 use serde::{Deserialize, Serialize};
 use tensorkeep_transform::{Pipeline, random_bytes};
+pub(crate) use writer::draft_lowered;
 pub use writer::{TkDraft, draft};
 
 const VERSION: u64 = 1;

@@ -19,7 +19,7 @@ use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
 use crate::tensor::wanted::read_ahead;
 use crate::torch::{Lowered, lower};
-use crate::{Contents, Progress, Result, Tensor, Verify};
+use crate::{Contents, Metadata, Progress, Result, Tensor, Verify};
 
 /// Each write of it draws new salts.
 pub struct TkDraft {
@@ -29,21 +29,26 @@ pub struct TkDraft {
 
 /// The file that holds the value `root`, with its real floating-point tensors cast to `cast`.
 pub fn draft(
-    contents: Contents,
+    mut contents: Contents,
     root: Id,
     cast: Option<DType>,
     pipeline: Pipeline,
 ) -> Result<TkDraft> {
-    let metadata =
-        (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
+    let metadata = std::mem::take(&mut contents.metadata);
+    let lowered = lower(contents, root, cast)?;
+    Ok(draft_lowered(&metadata, lowered, pipeline))
+}
+
+pub(crate) fn draft_lowered(metadata: &Metadata, lowered: Lowered, pipeline: Pipeline) -> TkDraft {
+    let metadata = (!metadata.is_empty()).then(|| serde_json::json!(metadata).to_string());
     let Lowered {
         pickle, storages, ..
-    } = lower(contents, root, cast)?;
+    } = lowered;
     let mut records = vec![(PICKLE.into(), Piece::Bytes(pickle))];
     records.extend(metadata.map(|json| (METADATA.into(), Piece::Bytes(json.into()))));
     let keyed = storages.into_iter().enumerate();
     records.extend(keyed.map(|(key, storage)| (format!("data/{key}"), storage)));
-    Ok(TkDraft { pipeline, records })
+    TkDraft { pipeline, records }
 }
 
 /// Whole chunks of one record.

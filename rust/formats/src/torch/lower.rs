@@ -11,6 +11,7 @@ use crate::output::Piece;
 use crate::{Contents, Entry, Keep, Placed, Plan, Planned, Result, Role};
 
 /// A tree as torch stores it.
+#[derive(Clone)]
 pub struct Lowered {
     pub pickle: Vec<u8>,
     /// The storages, whose keys are their positions.

@@ -15,6 +15,7 @@ pub(crate) use legacy::{has_signature, read_pickles, starts_early_pickle};
 pub(crate) use lower::{Lowered, lower};
 pub(crate) use rebuild::{count, dimensions, dtype};
 pub(crate) use tar::read_tar;
+pub(crate) use writer::draft_lowered;
 pub use writer::{draft, draft_with_block_crcs};
 
 /// Stands for `_rebuild_from_type_v2` in a graph, with the arguments `(tensor, class, state)`.

@@ -7,7 +7,7 @@ use super::METADATA_RECORD;
 use super::lower::{Lowered, lower};
 use crate::output::{Piece, Sequence};
 use crate::zip::ZipWriter;
-use crate::{Contents, Result};
+use crate::{Contents, Metadata, Result};
 
 /// The file that holds the value `root`, with its real floating-point tensors cast to `cast`.
 ///
@@ -28,16 +28,24 @@ pub fn draft_with_block_crcs(
 }
 
 fn draft_into(
-    mut zip: ZipWriter,
-    contents: Contents,
+    zip: ZipWriter,
+    mut contents: Contents,
     root: Id,
     cast: Option<DType>,
 ) -> Result<Sequence> {
-    let metadata =
-        (!contents.metadata.is_empty()).then(|| serde_json::json!(contents.metadata).to_string());
+    let metadata = std::mem::take(&mut contents.metadata);
+    Ok(lay_out(zip, &metadata, lower(contents, root, cast)?))
+}
+
+pub(crate) fn draft_lowered(metadata: &Metadata, lowered: Lowered) -> Sequence {
+    lay_out(ZipWriter::default(), metadata, lowered)
+}
+
+fn lay_out(mut zip: ZipWriter, metadata: &Metadata, lowered: Lowered) -> Sequence {
+    let metadata = (!metadata.is_empty()).then(|| serde_json::json!(metadata).to_string());
     let Lowered {
         pickle, storages, ..
-    } = lower(contents, root, cast)?;
+    } = lowered;
     // A fixed prefix keeps the bytes independent of the file's name.
     let mut add = |name: &str, payload| zip.add(format!("archive/{name}"), payload);
     add("data.pkl", Piece::Bytes(pickle));
@@ -49,5 +57,5 @@ fn draft_into(
     if let Some(json) = metadata {
         add(METADATA_RECORD, Piece::Bytes(json.into()));
     }
-    Ok(zip.finish())
+    zip.finish()
 }

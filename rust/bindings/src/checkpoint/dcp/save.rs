@@ -9,9 +9,11 @@ use pyo3::types::PyBytes;
 use tensorkeep_formats::dcp::{self, Encode, ItemCodec, ItemTransform, RankSave};
 use tensorkeep_formats::output::{self, Draft, Order, Piece, Sequence, Sink};
 use tensorkeep_formats::{Result, Tensor};
+use tensorkeep_kernels::DType;
 
 use super::ItemPlace;
 use crate::checkpoint::bulk::Progress;
+use crate::checkpoint::delta::DeltaBase;
 use crate::checkpoint::draft::{self, collect_contents};
 use crate::checkpoint::error::{detached, unsavable};
 use crate::checkpoint::file_object::{WriteFunction, attached};
@@ -29,13 +31,15 @@ struct ItemDraft {
     zip: Sequence,
     /// A file that is to be stored as a tensor of bytes, in place of `zip`.
     embedded: Option<Box<dyn Draft>>,
+    /// Whether `zip` is no zip yet, but the values of a dense tensor.
+    is_values: bool,
 }
 
 impl From<Sequence> for ItemDraft {
     fn from(zip: Sequence) -> Self {
         Self {
             zip,
-            embedded: None,
+            ..Self::default()
         }
     }
 }
@@ -48,8 +52,16 @@ impl ItemDraft {
         }
     }
 
+    fn values(&mut self) -> Option<Piece> {
+        let pieces = self.is_values.then(|| self.zip.pieces_mut())??;
+        pieces.first().map(|piece| (**piece).clone())
+    }
+
     /// Its tensors must be held from now until the zip is written.
-    fn into_zip(self) -> Result<Sequence> {
+    fn into_zip(mut self) -> Result<Sequence> {
+        if let Some(values) = self.values() {
+            return dcp::draft_values(values);
+        }
         match self.embedded {
             Some(mut file) => dcp::draft_embedded(&mut *file),
             None => Ok(self.zip),
@@ -90,10 +102,24 @@ impl ItemDraft {
         (item, size)
     }
 
-    /// Whether it came from `of_file`.
+    /// The item of a dense tensor, which is stored row-major and cast to `cast`.
+    #[staticmethod]
+    #[pyo3(signature = (view, cast=None))]
+    fn of_view(view: &TensorView, cast: Option<&Bound<'_, PyAny>>) -> PyResult<Self> {
+        let dtype = view
+            .0
+            .dtype_after(cast.map(dtype::from_python).transpose()?);
+        Ok(Self {
+            zip: values_as(&view.0.tensor, dtype)?.into(),
+            embedded: None,
+            is_values: true,
+        })
+    }
+
+    /// Whether it came from `of_file` or `of_view`.
     #[getter]
     fn is_file(&self) -> bool {
-        self.embedded.is_some()
+        self.embedded.is_some() || self.is_values
     }
 
     /// Calls `write` with the bytes of its zip or its file, a block at a time.
@@ -125,40 +151,49 @@ fn stream(py: Python<'_>, bytes: &mut dyn Draft, write: Py<PyAny>) -> PyResult<(
     detached(py, || bytes.write(&sink, &Progress::default().0))
 }
 
-fn values_of(tensor: &Tensor) -> PyResult<Piece> {
-    Piece::tensor(tensor.clone(), tensor.dtype()).map_err(unsavable)
+fn values_as(tensor: &Tensor, dtype: DType) -> PyResult<Piece> {
+    Piece::tensor(tensor.clone(), dtype).map_err(unsavable)
 }
 
 #[pymethods]
 impl TensorView {
     /// Calls `write` with the bytes of the row-major values, a block at a time.
     fn stream(&self, py: Python<'_>, write: Py<PyAny>) -> PyResult<()> {
-        stream(py, &mut Sequence::from(values_of(&self.0.tensor)?), write)
+        let values = values_as(&self.0.tensor, self.0.tensor.dtype())?;
+        stream(py, &mut Sequence::from(values), write)
     }
 }
 
 #[pymethods]
 impl SnapshotArena {
-    /// Copies all the tensors here. Returns the copies of `views`, and points `items` at theirs.
+    /// Copies all the tensors here. Returns the copies of `views`, cast to `cast`, and points `items`
+    /// at theirs.
+    #[pyo3(signature = (views, items, cast=None))]
     fn snapshot_items(
         &mut self,
         py: Python<'_>,
         views: Vec<PyRef<'_, TensorView>>,
         mut items: Vec<PyRefMut<'_, ItemDraft>>,
+        cast: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Vec<TensorView>> {
+        let cast = cast.map(dtype::from_python).transpose()?;
         let mut entries: Vec<_> = views.iter().map(|view| view.0.clone()).collect();
-        let of_items = items
+        let pieces = items
             .iter_mut()
-            .flat_map(|item| item.content().tensors_mut());
-        let of_views = entries.iter_mut().map(|entry| &mut entry.tensor);
+            .flat_map(|item| item.content().pieces_mut().unwrap_or_default());
+        let of_items = pieces.filter_map(|piece| match piece {
+            Piece::Tensor(tensor, dtype) => Some((*dtype, &mut **tensor)),
+            Piece::Bytes(_) => None,
+        });
+        let of_views = (entries.iter_mut()).map(|it| (it.dtype_after(cast), &mut it.tensor));
         let tensors: Vec<_> = of_views.chain(of_items).collect();
         let mut all = Sequence::default();
-        for tensor in &tensors {
-            all.push(values_of(tensor)?);
+        for (dtype, tensor) in &tensors {
+            all.push(values_as(tensor, *dtype)?);
         }
         let _hold = Hold::tensors(py, all.tensors_mut())?;
         detached(py, || output::snapshot(&mut all, &mut self.0))?;
-        for (tensor, copy) in tensors.into_iter().zip(all.tensors_mut()) {
+        for ((_, tensor), copy) in tensors.into_iter().zip(all.tensors_mut()) {
             std::mem::swap(tensor, copy);
         }
         Ok(entries.into_iter().map(TensorView).collect())
@@ -197,6 +232,10 @@ fn python_encoder(encode: Py<PyAny>) -> Encode {
 /// One rank's share of a save. It ends with a commit, with `close` or `abandon`, or when it is dropped.
 #[pyclass(weakref, module = "tensorkeep._native")]
 struct DcpSave(Option<RankSave>);
+
+fn row_of(place: dcp::Place) -> ItemPlace {
+    (place.file, place.offset, place.length, place.transforms)
+}
 
 fn ended() -> PyErr {
     PyValueError::new_err("the save is over")
@@ -259,8 +298,35 @@ impl DcpSave {
                 &progress.0,
             )
         })?;
-        let row = |place: dcp::Place| (place.file, place.offset, place.length, place.transforms);
-        Ok(places.into_iter().map(row).collect())
+        Ok(places.into_iter().map(row_of).collect())
+    }
+
+    /// Writes the rank's file of deltas. Each chunk is a name, offsets and an item from `of_view`.
+    #[expect(clippy::too_many_arguments, reason = "Python has no struct to pass")]
+    fn write_deltas(
+        &mut self,
+        py: Python<'_>,
+        rank: usize,
+        mut chunks: Vec<(String, Vec<usize>, PyRefMut<'_, ItemDraft>)>,
+        chain: &Chain,
+        base: &DeltaBase,
+        base_name: String,
+        progress: &Progress,
+    ) -> PyResult<ItemPlace> {
+        let save = self.0.as_mut().ok_or_else(ended)?;
+        let tensors = chunks.iter_mut().flat_map(|it| it.2.zip.tensors_mut());
+        let _hold = Hold::tensors(py, tensors)?;
+        let chunks = (chunks.into_iter())
+            .map(|(name, offsets, mut item)| {
+                Some((name, offsets, std::mem::take(&mut *item).values()?))
+            })
+            .collect::<Option<_>>()
+            .ok_or_else(|| PyValueError::new_err("only a dense tensor can be a delta"))?;
+        let place = detached(py, || {
+            let deltas = dcp::draft_deltas(chunks, chain.0.clone(), base.0.clone(), base_name)?;
+            save.write_deltas(rank, &deltas, &progress.0)
+        })?;
+        Ok(row_of(place))
     }
 
     /// Leaves the rank's file to the coordinator.
@@ -292,6 +358,7 @@ impl DcpSave {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("DELTA_DESCRIPTOR", dcp::DELTA_DESCRIPTOR)?;
     module.add_class::<ItemDraft>()?;
     module.add_class::<DcpSave>()
 }

@@ -11,6 +11,7 @@ mod patch;
 mod reader;
 mod record;
 mod segments;
+mod unmatched;
 mod writer;
 
 pub use base::{Base, BaseChoice, MAX_CHAIN, base_of, relative_name};
@@ -19,7 +20,8 @@ pub(crate) use reader::read;
 pub(crate) use record::DeltaRecord;
 use tensorkeep_transform::delta::BLOCK_SIZE;
 use tensorkeep_transform::{Pipeline, Position};
-pub use writer::{DeltaOptions, draft};
+pub use unmatched::Unmatched;
+pub use writer::{DeltaOptions, draft, draft_unmatched};
 
 use crate::Result;
 

@@ -13,16 +13,16 @@ use tensorkeep_transform::{Encoder, Pipeline, Position, random_bytes};
 use super::super::blocks::{Blocks, Drain};
 use super::super::container::Container;
 use super::super::{INDEX, MANIFEST, Manifest, context};
-use super::base::{Base, MAX_CHAIN};
+use super::base::Base;
 use super::index::{Block, Index, Outline, Segment};
 use super::segments::Counterparts;
+use super::unmatched::Unmatched;
 use super::{BLOCKS, VERSION, for_codes, names, position_of};
-use crate::error::invalid;
 use crate::output::{Draft, Order, Piece, Sink};
 use crate::schedule::{InOrder, run_lanes};
 use crate::tensor::Pass;
 use crate::tensor::wanted::read_ahead_side_by_side;
-use crate::torch::{Lowered, lower};
+use crate::torch::Lowered;
 use crate::{Contents, Metadata, Progress, Result, Tensor, Verify};
 
 pub struct DeltaOptions {
@@ -51,23 +51,22 @@ pub fn draft(
     pipeline: Pipeline,
     options: DeltaOptions,
 ) -> Result<DeltaDraft> {
+    draft_unmatched(Unmatched::new(contents, root, cast)?, pipeline, options)
+}
+
+/// Matches each tensor with its counterpart in the base.
+pub fn draft_unmatched(
+    tree: Unmatched,
+    pipeline: Pipeline,
+    options: DeltaOptions,
+) -> Result<DeltaDraft> {
     let base = &*options.base;
-    if base.chain.len() > MAX_CHAIN {
-        return Err(invalid!(
-            "{} ends a chain of {MAX_CHAIN} deltas, which is the limit; save a whole checkpoint",
-            base.location
-        ));
-    }
-    let mut names = vec![Vec::new(); contents.entries.len()];
-    for (name, row) in names::of_rows(&contents.graph, root) {
-        names[row].push(name);
-    }
-    let metadata = contents.metadata.clone();
+    let (metadata, names) = (tree.metadata, tree.names);
     let Lowered {
         pickle,
         storages,
         placements,
-    } = lower(contents, root, cast)?;
+    } = tree.lowered;
     let mut views = vec![Vec::new(); storages.len()];
     for (row, placed) in &placements {
         views[placed.storage].push((placed, &names[*row][..]));
