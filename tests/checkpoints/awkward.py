@@ -648,6 +648,11 @@ def dcp_safetensors_payload(p):
     dcp_save(p, plain(), serialization_format=dcp_fs.SerializationFormat.SAFETENSORS)
 
 
+# The oldest torch cannot write one.
+if not hasattr(dcp_fs, "SerializationFormat"):
+    del KINDS["dcp_safetensors_payload"]
+
+
 @kind("", holds=lambda: {"w": ramp(5, 3)})
 def dcp_uneven_grid(p):
     dcp_by_hand(p, ramp(5, 3), [(0, 0, 3, 2), (0, 2, 3, 1), (3, 0, 2, 2), (3, 2, 2, 1)])

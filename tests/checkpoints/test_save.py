@@ -152,7 +152,7 @@ def test_metadata_round_trips(tmp_path, suffix):
     tk.convert(path, tmp_path / "copy.pt")
     added = {"format": "pt"} if suffix == ".safetensors" else {}
     assert tk.open(tmp_path / "copy.pt").metadata == {"step": "7", "é": "\n"} | added
-    assert_same(torch.load(path), {"w": ramp(2)})
+    assert_same(load_by_peer(path), {"w": ramp(2)})
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -162,12 +162,18 @@ def test_convert_casts_as_torch_does(tmp_path, dtype, suffixes):
     source, target = (tmp_path / f"m{suffix}" for suffix in suffixes)
     (torch.save if source.suffix == ".pt" else safetensors.torch.save_file)(state, source)
     tk.convert(source, target, dtype=dtype)
-    for loaded in (torch.load(target), tk.load(source, framework="torch", dtype=dtype)):
+    for loaded in (load_by_peer(target), tk.load(source, framework="torch", dtype=dtype)):
         for name, value in state.items():
             assert_same(
                 loaded[name],
                 value.to(getattr(torch, dtype)) if value.is_floating_point() else value,
             )
+
+
+def load_by_peer(path):
+    """An older `torch.load` does not read safetensors."""
+    is_too_old = path.suffix == ".safetensors" and torch.__version__ < "2.13"
+    return safetensors.torch.load_file(path) if is_too_old else torch.load(path)
 
 
 def test_a_cast_keeps_ties_and_spares_quantization_scales(tmp_path):

@@ -188,6 +188,8 @@ def composites():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_tensors_that_numpy_cannot_express_come_as_parts():
     tree = composites()
+    if PACKED is torch.uint8:
+        del tree["packed"]
     data = torch_saved(tree)
     loaded = tk.load(data)
     assert [parts.kind for parts in loaded.values()] == list(tree)
