@@ -3,6 +3,7 @@
 import collections
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -264,6 +265,16 @@ def test_a_follower_passes_over_a_damaged_step(place):
     with pytest.warns(UserWarning, match="resuming step 3"):
         assert list(steps) == []
     assert_holds(state, 3)
+
+
+def test_a_follower_waits_while_no_step_is_sound(place):
+    save(place, range(2))
+    file_of(place, 0).remove()
+    steps = tk.Checkpointer(place, read_only=True).follow(state := {}, timeout=120)
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda *_: save(place, [2])
+        assert next(steps) == 2
+    assert_holds(state, 2)
 
 
 def test_a_follower_sees_a_step_that_is_saved_again(place):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tensorkeep._errors import CheckpointError, MismatchError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, MismatchError, warn
 from tensorkeep._training.lineage import Lineage
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.run import Run, Step
@@ -43,24 +43,36 @@ class Follower:
         held: Step | None = None
         while news := self._wait(listed, held, math.inf if timeout is None else timeout):
             listed, between = news
-            self._pass_through(between)
-            found = self._restore_newest()
-            if found and held and found.number < held.number:
-                # A listing that overlaps a save can miss both the new step and the pruned ones.
+            passed = self._pass_through(between)
+            try:
                 found = self._restore_newest()
+                if found and held and found.number < held.number:
+                    # A listing that overlaps a save can miss both the new step and the pruned ones.
+                    found = self._restore_newest()
+            except CorruptCheckpointError as error:
+                # An error of the whole folder says that no step is sound, and nothing was changed.
+                if error.file != str(self._run.folder) or passed:
+                    raise
+                warn(f"waiting for a sound step: {error}")
+                continue
             if found is None:
                 listed = None
             elif found != held:
                 held, listed = found, max(found, listed)
                 yield found.number
 
-    def _pass_through(self, numbers: list[int]) -> None:
-        """Patching these steps in reads less than a later step's whole chain, if patches fit."""
+    def _pass_through(self, numbers: list[int]) -> bool:
+        """Patching these steps in reads less than a later step's whole chain, if patches fit.
+
+        Returns whether any was restored.
+        """
+        restored = None
         with contextlib.suppress(CheckpointError, OSError):
             for number in numbers:
                 restored = self._restore(number)
                 if not self._ranks().any(bool(restored and restored.is_patch)):
                     break
+        return restored is not None
 
     def _wait(
         self, listed: Step | None, held: Step | None, timeout: float

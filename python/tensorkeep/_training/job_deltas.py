@@ -99,8 +99,8 @@ class DeltaChunks:
         described: Any = self.metadata.state_dict_metadata.get(name)
         if described is None:
             return []
-        slices = itertools.zip_longest(described.size, region, fillvalue=slice(None))
-        wanted = [range(size)[part] for size, part in slices]
+        slices = itertools.chain(region, itertools.repeat(slice(None)))
+        wanted = [range(size)[part] for size, part in zip(described.size, slices, strict=False)]
         found, count = [], 0
         for chunk in described.chunks:
             sides = list(zip(wanted, chunk.offsets, chunk.sizes, strict=True))

@@ -100,8 +100,8 @@ class _Planner(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Any:
         data = self._pieces[write_item.index.fqn].data
         if isinstance(data, Chunk):
-            is_dense = type(data.content) is TensorView
-            return ItemDraft.of_view(data.content, self._cast) if is_dense else data.content
+            item = data.content
+            return ItemDraft.of_view(item, self._cast) if isinstance(item, TensorView) else item
         return ItemDraft(data, Reducer(keep_numpy=False, keep_storages=False))
 
 
