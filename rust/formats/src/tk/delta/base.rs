@@ -8,7 +8,7 @@ use tensorkeep_store::{Hold, Location};
 use super::index::Reference;
 use super::names;
 use crate::error::{corrupt, invalid, over_limit};
-use crate::{Access, Checkpoint, Error, ErrorKind, Result, Storage, Tensor, open_location};
+use crate::{Access, Checkpoint, Error, ErrorKind, Format, Result, Storage, Tensor, open_location};
 
 /// The most deltas that lie between a file and a whole checkpoint, that file included.
 pub const MAX_CHAIN: usize = 100;
@@ -29,7 +29,7 @@ pub struct Base {
     tensors: HashMap<u64, Tensor>,
     /// This one, and then its own bases.
     pub(crate) chain: Vec<String>,
-    /// Every file that reading it takes.
+    /// Every file that reading it takes. A distributed checkpoint's folder stands for all in it.
     files: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Base {
     pub fn open(location: &Location, access: &Access) -> Result<Self> {
         if access.depth >= MAX_CHAIN {
             return Err(over_limit!(
-                "the chain of deltas is a circle, or longer than the limit of {MAX_CHAIN}"
+                "the chain of deltas is a circle, or would pass the limit of {MAX_CHAIN}; save a whole checkpoint before that"
             ));
         }
         let access = Access {
@@ -47,7 +47,24 @@ impl Base {
             depth: access.depth + 1,
             ..access.clone()
         };
-        let Checkpoint { contents, root, .. } = open_location(location, &access)?;
+        let opened = open_location(location, &access).map_err(as_settled)?;
+        let Checkpoint {
+            mut contents,
+            root,
+            format,
+            ..
+        } = opened;
+        if format == Format::Distributed {
+            let is_metadata = location
+                .name()
+                .is_some_and(|name| name.ends_with(".metadata"));
+            let folder = if is_metadata {
+                &location.parent()
+            } else {
+                location
+            };
+            contents.files.push(folder.to_string());
+        }
         let mut tensors = HashMap::new();
         for (name, row) in names::of_rows(&contents.graph, root) {
             let tensor = &contents.entries[row].tensor;
@@ -108,14 +125,14 @@ impl Base {
     /// Fails if a delta of this base cannot be saved as `target`.
     pub fn check_target(&self, target: &Location) -> Result<()> {
         let is_local = target.store().is_local();
-        let real = |name: &String| match Path::new(name).canonicalize() {
+        let real = |name: &String| match Path::new(".").join(name).canonicalize() {
             Ok(real) if is_local => real,
             _ => name.into(),
         };
         let target = real(&target.to_string());
-        if self.files.iter().any(|file| real(file) == target) {
+        if self.files.iter().any(|file| target.starts_with(real(file))) {
             return Err(invalid!(
-                "a delta cannot replace {}, which it needs as a base",
+                "a delta cannot be saved as {}: that is, or lies in, what it needs as a base",
                 target.display()
             ));
         }
@@ -138,6 +155,16 @@ impl Base {
             layout = layout.arrange(&order).ok()?;
         }
         tensor.view(tensor.dtype(), layout).ok()
+    }
+}
+
+/// A base that lacks a file has been tried twice. Each delta above it would double the tries.
+fn as_settled(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Incomplete(cause) => {
+            corrupt!("{cause}").in_file(error.file().unwrap_or_default())
+        }
+        _ => error,
     }
 }
 
