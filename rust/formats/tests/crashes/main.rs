@@ -157,6 +157,67 @@ fn a_step_saved_again_does_not_prune_itself() {
     check_replacement("run/1", lone_step, lone_step);
 }
 
+/// A whole step, and then each as a delta of the one before. All hold the same values, so that no
+/// delta can be read without its base.
+fn run_with_chain(steps: &[&str]) -> Image {
+    image(|root| {
+        let bases = [None].into_iter().chain(steps.iter().copied().map(Some));
+        let mut pairs = steps.iter().zip(bases);
+        pairs.try_for_each(|(step, base)| {
+            saves::step_against(&root.join("run").join(step), 1, base, &[])
+        })
+    })
+}
+
+#[test]
+fn a_delta_step_is_whole_or_absent() {
+    for (base, new) in [("1.pt", "2.tk"), ("1", "2")] {
+        check(Scenario {
+            before: run_with(base),
+            save: &|root| saves::step_against(&root.join("run").join(new), 2, Some(base), &[]),
+            names: &[&format!("run/{base}"), &format!("run/{new}")],
+            allowed: &PRUNING[..2],
+        });
+    }
+}
+
+#[test]
+fn a_delta_is_gone_before_its_base() {
+    for [base, delta, new] in [["1.pt", "2.tk", "3.pt"], ["1", "2", "3"]] {
+        let names = [base, delta, new].map(|step| format!("run/{step}"));
+        check(Scenario {
+            before: run_with_chain(&[base, delta]),
+            save: &|root| saves::step(&root.join("run").join(new), 2, &[delta, base]),
+            names: &names.each_ref().map(String::as_str),
+            allowed: &[
+                &[Version(1), Version(1), Nothing],
+                &[Version(1), Version(1), Version(2)],
+                &[Version(1), Nothing, Version(2)],
+                &[Nothing, Nothing, Version(2)],
+            ],
+        });
+    }
+}
+
+#[test]
+fn a_delta_is_whole_before_its_base_is_saved_again() {
+    for steps in [["1.pt", "2.tk", "3.tk"], ["1", "2", "3"]] {
+        let names = steps.map(|step| format!("run/{step}"));
+        check(Scenario {
+            before: run_with_chain(&steps),
+            save: &|root| {
+                lone_step(&root.join(&names[1]), 1)?;
+                lone_step(&root.join(&names[0]), 2)
+            },
+            names: &names.each_ref().map(String::as_str),
+            allowed: &[
+                &[Version(1), Version(1), Version(1)],
+                &[Version(2), Version(1), Version(1)],
+            ],
+        });
+    }
+}
+
 #[test]
 fn without_renames_a_new_name_is_saved_and_an_old_one_is_kept() {
     let setup = Setup {

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::io::Errno;
+use tensorkeep_kernels::crc32;
 use tensorkeep_store::publish::TAG_LEN;
 
 /// Each file's contents by its path, and `None` for each folder.
@@ -96,6 +97,18 @@ fn name_of(path: &Path) -> String {
     path.file_name().unwrap().to_str().unwrap().into()
 }
 
+/// The same path without `..`, which is right where there are no links.
+fn without_dots(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::ParentDir => _ = plain.pop(),
+            part => plain.push(part),
+        }
+    }
+    plain
+}
+
 /// The name as a process that has ended would have written it.
 fn of_a_dead_process(name: &str) -> String {
     if !name.starts_with(UNFINISHED) {
@@ -142,6 +155,11 @@ impl Tree {
         let Some(parent) = path.parent() else {
             return Ok(ROOT);
         };
+        if path.ends_with("..") {
+            return self
+                .find(parent)
+                .and_then(|_| self.find(&without_dots(path)));
+        }
         let found = self.names_in(self.find(parent)?)?.remove(&name_of(path));
         found.ok_or(Errno::NOENT.into())
     }
@@ -270,6 +288,12 @@ impl Tree {
             while let Some(at) = bytes.windows(TAG_LEN).position(|it| it == tag.as_bytes()) {
                 bytes[at..at + TAG_LEN].copy_from_slice(format!("{number:0TAG_LEN$}").as_bytes());
             }
+        }
+        // A distributed checkpoint's metadata has tags in it, and ends with its own checksum.
+        if let Some((rest, crc)) = bytes.split_last_chunk_mut()
+            && let Some(pickle) = rest.strip_suffix(b"TKCRC1")
+        {
+            *crc = crc32(pickle).to_le_bytes();
         }
         bytes
     }
