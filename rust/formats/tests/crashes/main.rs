@@ -201,21 +201,29 @@ fn a_delta_is_gone_before_its_base() {
 
 #[test]
 fn a_delta_is_whole_before_its_base_is_saved_again() {
-    for steps in [["1.pt", "2.tk", "3.tk"], ["1", "2", "3"]] {
-        let names = steps.map(|step| format!("run/{step}"));
-        check(Scenario {
-            before: run_with_chain(&steps),
-            save: &|root| {
-                lone_step(&root.join(&names[1]), 1)?;
-                lone_step(&root.join(&names[0]), 2)
-            },
-            names: &names.each_ref().map(String::as_str),
-            allowed: &[
-                &[Version(1), Version(1), Version(1)],
-                &[Version(2), Version(1), Version(1)],
-            ],
-        });
-    }
+    let names = ["run/1.pt", "run/2.tk", "run/3.tk"];
+    check(Scenario {
+        before: run_with_chain(&["1.pt", "2.tk", "3.tk"]),
+        save: &|root| {
+            lone_step(&root.join(names[1]), 1)?;
+            lone_step(&root.join(names[0]), 2)
+        },
+        names: &names,
+        allowed: &[
+            &[Version(1), Version(1), Version(1)],
+            &[Version(2), Version(1), Version(1)],
+        ],
+    });
+}
+
+#[test]
+fn a_folder_stays_a_sound_base_while_it_is_made_whole() {
+    check(Scenario {
+        before: run_with_chain(&["1", "2", "3"]),
+        save: &|root| saves::dcp(&root.join("run/2"), 1),
+        names: &["run/2", "run/3"],
+        allowed: &[&[Version(1), Version(1)]],
+    });
 }
 
 #[test]
