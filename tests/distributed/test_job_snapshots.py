@@ -142,3 +142,22 @@ def save_what_a_resume_refuses(_rank, folder):
 
 def test_a_job_is_warned_of_what_would_not_resume(launch, tmp_path):
     launch(2, save_what_a_resume_refuses, tmp_path)
+
+
+def save_deltas(_rank, folder):
+    weights = torch.arange(64 * MEBIBYTE, dtype=torch.float32)
+    for distributed in (True, False):
+        options = {"full_every": 4, "distributed": distributed}
+        with tk.Checkpointer(folder / str(distributed), **options) as checkpoints:
+
+            def save(step, checkpoints=checkpoints):
+                weights[step] += 1
+                checkpoints.save(step, {"weights": weights}).result()
+
+            save(0)
+            # The base, or a second snapshot, would take 256 MiB.
+            assert extra_memory(lambda: (save(1), save(2))) < 150
+
+
+def test_a_delta_holds_no_second_copy(launch, tmp_path):
+    launch(1, save_deltas, tmp_path)
