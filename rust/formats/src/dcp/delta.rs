@@ -81,6 +81,7 @@ impl SharedBase {
         contents.recorded_base = Some(self.name.clone());
         if let Some(base) = &self.base {
             contents.bases.clone_from(&base.chain);
+            contents.files.extend_from_slice(base.files());
         }
     }
 

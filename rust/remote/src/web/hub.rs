@@ -74,7 +74,7 @@ impl Hub {
         kind.into_iter().chain(self.repo.name.split('/'))
     }
 
-    fn fetch_files(&self) -> Result<Box<Vec<String>>> {
+    fn fetch_files(&self) -> Result<Vec<String>> {
         let parts = ["api", &self.repo.kind].into_iter();
         let parts = (parts.chain(self.repo.name.split('/'))).chain(["revision", self.revision()]);
         let url = extended(self.server.url.clone(), parts);
@@ -83,7 +83,7 @@ impl Hub {
             .map_err(|_| Error::os(Errno::IO, "the Hub's list of files is malformed"))?;
         pin(&self.commit, revision.sha.as_deref());
         let files = revision.siblings.into_iter().map(|file| file.rfilename);
-        Ok(Box::new(files.collect()))
+        Ok(files.collect())
     }
 }
 
@@ -105,7 +105,9 @@ impl Site for Hub {
         let prefix: String = (segments(folder)?.iter())
             .flat_map(|part| [part, "/"])
             .collect();
-        let files = self.files.get_or_try_init(|| self.fetch_files())?;
+        let files = self
+            .files
+            .get_or_try_init(|| self.fetch_files().map(Box::new))?;
         let inside = files.iter().filter_map(|file| file.strip_prefix(&prefix));
         let kinds: BTreeMap<_, _> = inside
             .map(|rest| match rest.split_once('/') {

@@ -3,7 +3,7 @@
 //! An element's change is the difference of its bit patterns, and is coded in the context of its old
 //! exponent: in training, small weights change most often, and by the most units. A block takes the
 //! [`sparse`] form if few elements changed, the [`dense`] form if many did, and FloatPack's if the
-//! old block does not help. `docs/tk-format.md` specifies the bytes.
+//! old block does not help. Every constant here is a part of the stored format.
 
 mod change;
 mod dense;

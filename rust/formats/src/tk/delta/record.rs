@@ -29,8 +29,13 @@ pub struct Codes {
     pub stream: Span,
     decoder: Decoder,
     seed: u64,
-    /// Their total size, and the codes by their blocks' numbers.
-    kept: PerProcess<(usize, HashMap<usize, Arc<[u8]>>)>,
+    kept: PerProcess<Kept>,
+}
+
+#[derive(Default)]
+struct Kept {
+    size: usize,
+    by_number: HashMap<usize, Arc<[u8]>>,
 }
 
 /// A segment.
@@ -90,7 +95,7 @@ impl Codes {
     }
 
     pub fn is_kept(&self, placed: &Placed) -> bool {
-        self.kept.lock().1.contains_key(&placed.number)
+        self.kept.lock().by_number.contains_key(&placed.number)
     }
 
     /// The block's code, checked and decrypted.
@@ -98,7 +103,7 @@ impl Codes {
         if placed.stored.is_empty() {
             return Ok(Arc::default());
         }
-        if let Some(code) = self.kept.lock().1.get(&placed.number) {
+        if let Some(code) = self.kept.lock().by_number.get(&placed.number) {
             return Ok(code.clone());
         }
         let read = || {
@@ -120,10 +125,10 @@ impl Codes {
 
     pub fn check_and_keep(&self, placed: &Placed) -> Result<()> {
         let code = self.of(placed)?;
-        let (size, codes) = &mut *self.kept.lock();
+        let Kept { size, by_number } = &mut *self.kept.lock();
         if *size + code.len() <= MAX_KEPT {
             *size += code.len();
-            codes.insert(placed.number, code);
+            by_number.insert(placed.number, code);
         }
         Ok(())
     }
