@@ -197,7 +197,7 @@ def _notes_of_this_save() -> bytes | None:
 
 def holds_object(content: Any) -> bool:
     """Whether an item with this content is a pickled object, and not a dense tensor."""
-    return not (content.is_file if isinstance(content, ItemDraft) else type(content) is TensorView)
+    return not (content.is_dense if isinstance(content, ItemDraft) else type(content) is TensorView)
 
 
 def _content(name: str, data: Any) -> Any:

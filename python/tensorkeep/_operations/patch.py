@@ -25,7 +25,7 @@ from tensorkeep._values.tensor_loader import TensorLoader
 _STAGE_SIZE = 64 << 20
 
 
-class _Pair(NamedTuple):
+class PatchPair(NamedTuple):
     name: str
     view: TensorView
     live: Any
@@ -63,7 +63,7 @@ def patch(
         matching.load_states(states, destination, was_flattened=False)
 
 
-def _within(name: str, saved: Any, target: Any) -> tuple[list[_Pair], Any]:
+def _within(name: str, saved: Any, target: Any) -> tuple[list[PatchPair], Any]:
     """For an object that loads its own state: its tensors, and the saved state with those in it."""
     own = flat.leaves({name: matching.own_state(target)})
     pairs, in_place_of = [], {}
@@ -85,7 +85,7 @@ def _load_new(name: str, tensor: LazyTensor) -> Any:
         raise MismatchError(f"the destination lacks {name!r}, which its base has") from error
 
 
-def _pair(name: str, saved: Any, live: Any) -> _Pair:
+def _pair(name: str, saved: Any, live: Any) -> PatchPair:
     view = saved._view.on_cpu() if isinstance(saved, LazyTensor) else None
     own = _dtype_and_shape(live)
     if view is None or own is None:
@@ -95,7 +95,7 @@ def _pair(name: str, saved: Any, live: Any) -> _Pair:
             f"{name!r} is {view.dtype.name} of shape {view.shape} in the delta, "
             f"and {own[0].name} of shape {own[1]} in the destination"
         )
-    return _Pair(name, view, live)
+    return PatchPair(name, view, live)
 
 
 def _dtype_and_shape(live: Any) -> tuple[_native.dtype, tuple[int, ...]] | None:
@@ -106,15 +106,15 @@ def _dtype_and_shape(live: Any) -> tuple[_native.dtype, tuple[int, ...]] | None:
     return None if view is None else (view.dtype, view.shape)
 
 
-def patch_tensors(pairs: list[_Pair]) -> None:
+def patch_tensors(pairs: list[PatchPair]) -> None:
     """Checks all of the live tensors, and then changes those that hold the base."""
-    with_held_memory((pair.live for pair in pairs), lambda: _patch(list(map(_Job, pairs))))
+    with_held_memory((pair.live for pair in pairs), lambda: _patch(list(map(PatchJob, pairs))))
 
 
-class _Job:
+class PatchJob:
     """One tensor, with its dimensions in the order in which the delta stores them."""
 
-    def __init__(self, pair: _Pair) -> None:
+    def __init__(self, pair: PatchPair) -> None:
         self.name, self.live = pair.name, pair.live
         strides = pair.view.strides
         self.order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
@@ -170,7 +170,7 @@ def _run_on_host(live: Any, order: list[int]) -> Any:
     return None
 
 
-def _patch(jobs: list[_Job]) -> None:
+def _patch(jobs: list[PatchJob]) -> None:
     direct = {job: job.request for job in jobs if job.request}
     verdicts = dict(zip(direct, _native.check_patch(list(direct.values())), strict=True))
     holds = {job: {verdicts[job]} if job in direct else job.check_copies() for job in jobs}
@@ -184,7 +184,7 @@ def _patch(jobs: list[_Job]) -> None:
             job.patch_copies()
 
 
-def _drop_inner_views(holds: dict[_Job, set[str]]) -> None:
+def _drop_inner_views(holds: dict[PatchJob, set[str]]) -> None:
     """A view into a buffer has no blocks of its own. It changes when the buffer does."""
     wholes = defaultdict(list)
     for job, found in holds.items():
@@ -195,7 +195,7 @@ def _drop_inner_views(holds: dict[_Job, set[str]]) -> None:
             del holds[job]
 
 
-def _changes_with(part: _Job, whole: _Job) -> bool:
+def _changes_with(part: PatchJob, whole: PatchJob) -> bool:
     """Whether one tensor is a view into another, in the same way here as in the delta."""
     view = view_of(part.live).arrange(list(part.order))
     places: Any = _native.plan_views([part.stored, whole.stored], None, True)[1]
@@ -211,7 +211,7 @@ def _changes_with(part: _Job, whole: _Job) -> bool:
     )
 
 
-def _refuse_misfits(holds: dict[_Job, set[str]]) -> None:
+def _refuse_misfits(holds: dict[PatchJob, set[str]]) -> None:
     if wrong := [repr(job.name) for job, found in holds.items() if "neither" in found]:
         raise MismatchError(
             f"the destination does not hold its base: {len(wrong)} of {len(holds)} tensors have "

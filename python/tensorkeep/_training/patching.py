@@ -7,7 +7,7 @@ from typing import Any
 from tensorkeep import _native
 from tensorkeep._frameworks.views import is_torch, view_of
 from tensorkeep._operations.filling import announce_writes, with_held_memory
-from tensorkeep._operations.patch import _Job, _Pair, patch_tensors
+from tensorkeep._operations.patch import PatchJob, PatchPair, patch_tensors
 from tensorkeep._training.destinations import Fill, is_dtensor, local_part
 from tensorkeep._training.unread import Unread
 
@@ -22,7 +22,7 @@ class Patches:
         with_held_memory(lives, self._drop_misfits)
 
     def _drop_misfits(self) -> None:
-        jobs = {_Job(pair): key for key, pairs in self._pairs.items() for pair in pairs}
+        jobs = {PatchJob(pair): key for key, pairs in self._pairs.items() for pair in pairs}
         direct = {job: job.request for job in jobs if job.request}
         verdicts = dict(zip(direct, _native.check_patch(list(direct.values())), strict=True))
         for job, key in jobs.items():
@@ -44,7 +44,7 @@ class Patches:
             announce_writes(live for _, live in own if is_dtensor(live))
 
 
-def _pairs_of(saved: Unread, live: Any) -> list[_Pair]:
+def _pairs_of(saved: Unread, live: Any) -> list[PatchPair]:
     live = local_part(live)
     own = view_of(live)
     if own is None or (own.dtype, own.shape) != (saved.view.dtype, saved.view.shape):
@@ -54,4 +54,4 @@ def _pairs_of(saved: Unread, live: Any) -> list[_Pair]:
     else:
         whole = live.detach() if is_torch(live) else live
         parts = [(view, whole[(*box, ...)]) for box, view in saved.chunks()]
-    return [_Pair(f"the tensor at {id(part):#x}", view, part) for view, part in parts]
+    return [PatchPair(f"the tensor at {id(part):#x}", view, part) for view, part in parts]

@@ -1,4 +1,5 @@
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tensorkeep_buffer::Buffer;
 use tensorkeep_store::Location;
 use tensorkeep_transform::Pipeline;
@@ -110,27 +111,19 @@ fn read_whole(contents: &mut Contents, source: &Span, file: Opened) -> Result<Fo
 }
 
 fn parse_manifest(json: &[u8]) -> Result<Manifest> {
-    /// All that a later manifest is sure to have.
+    /// A later manifest is sure to have only the version.
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,
+        base: Option<IgnoredAny>,
     }
     let malformed = |error| corrupt!("the manifest is malformed: {error}");
-    match serde_json::from_slice::<Versioned>(json)
-        .map_err(malformed)?
-        .version
-    {
-        version @ (VERSION | delta::VERSION) => {
-            let mut manifest: Manifest = serde_json::from_slice(json).map_err(malformed)?;
-            match (version, &manifest.base) {
-                (delta::VERSION, None) => return Err(corrupt!("the manifest names no base")),
-                (VERSION, _) => manifest.base = None,
-                _ => {}
-            }
-            Ok(manifest)
-        }
-        version => Err(ErrorKind::Incompatible(format!(
-            "it is a .tk file of version {version}, and this release reads versions up to {}; upgrade tensorkeep", delta::VERSION
+    let Versioned { version, base } = serde_json::from_slice(json).map_err(malformed)?;
+    match (version, base) {
+        (VERSION, None) | (delta::VERSION, Some(_)) => serde_json::from_slice(json).map_err(malformed),
+        _ => Err(ErrorKind::Incompatible(format!(
+            "it is a .tk file of version {version}, and this release reads whole files of version {VERSION} and deltas of version {}; upgrade tensorkeep",
+            delta::VERSION
         )).into()),
     }
 }

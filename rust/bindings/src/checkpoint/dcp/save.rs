@@ -118,7 +118,7 @@ impl ItemDraft {
 
     /// Whether it came from `of_file` or `of_view`.
     #[getter]
-    fn is_file(&self) -> bool {
+    fn is_dense(&self) -> bool {
         self.embedded.is_some() || self.is_values
     }
 
