@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import pytest
@@ -34,3 +35,8 @@ def no_cloud(tmp_path_factory):
         }.items():
             patch.setenv(name, str(value))
         yield
+
+
+def pytest_sessionstart():
+    """A shell makes a background job ignore Ctrl-C, and the tests' children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -180,4 +180,4 @@ def to_torch(storage: Any, dtype: _native.dtype) -> Any:
     if len(storage) == 0:
         return torch.empty(0, dtype=torch_dtype(dtype), device=str(storage.device))
     whole_elements = storage.untyped()[: len(storage) * dtype.itemsize]
-    return torch.from_dlpack(whole_elements).view(torch_dtype(dtype))  # type: ignore[attr-defined]
+    return torch.from_dlpack(whole_elements).view(torch_dtype(dtype))  # type: ignore[attr-defined, unused-ignore]
