@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tensorkeep_buffer::BufferMut;
 use tensorkeep_kernels::{DType, Kernels, crc32};
@@ -24,6 +24,9 @@ use crate::tensor::Pass;
 use crate::tensor::wanted::read_ahead_side_by_side;
 use crate::torch::Lowered;
 use crate::{Contents, Metadata, Progress, Result, Tensor, Verify};
+
+/// How many blocks are coded before their output goes to a sink that only the caller may use.
+const ROUND_LEN: usize = 64;
 
 pub struct DeltaOptions {
     pub base: Arc<Base>,
@@ -225,8 +228,7 @@ impl Draft for DeltaDraft {
             seed: seed.map_or(0, u64::from_le_bytes),
         };
         let (tasks, sources) = (&self.tasks(), self.sources());
-        let concurrent = sink.order() != Order::SequentialOnCaller
-            && self.pipeline.is_concurrent()
+        let concurrent = self.pipeline.is_concurrent()
             && (sources.iter().flatten()).all(|tensor| tensor.storage().is_concurrent());
         sink.estimate(self.work() + self.work() / 64);
         let ahead = read_ahead_side_by_side(&sources)?;
@@ -238,21 +240,38 @@ impl Draft for DeltaDraft {
         let opening = framed(coding.encoder, Position::default(), &[0])?;
         zip.append(&opening, crc32(&opening))?;
         let line = &InOrder::new((zip, Vec::with_capacity(tasks.len())));
-        run_lanes(tasks.len(), 6 * BLOCK_SIZE, concurrent, || {
-            let mut scratch = BufferMut::for_overwrite(2 * BLOCK_SIZE)?;
-            Ok(move |number: usize| {
-                let (ticket, task) = (line.ticket(number), &tasks[number]);
-                let (block, frame) = task.encode(number, coding, &mut scratch)?;
-                let crc = crc32(&frame);
-                ticket.take_turn(|(zip, blocks)| {
-                    blocks.push(block);
-                    zip.append(&frame, crc)?;
-                    drain.write(zip.blocks.take_full())
-                })?;
-                progress.advance(task.len() as u64);
-                Ok(())
-            })
-        })?;
+        // A sink that only the caller may use gets the output between rounds of parallel work.
+        let is_callers = sink.order() == Order::SequentialOnCaller;
+        let round_len = if is_callers {
+            ROUND_LEN
+        } else {
+            tasks.len().max(1)
+        };
+        let held_back = &Mutex::new(Vec::new());
+        let held_back = || held_back.lock().unwrap_or_else(PoisonError::into_inner);
+        for (first, round) in (0..).step_by(round_len).zip(tasks.chunks(round_len)) {
+            run_lanes(round.len(), 6 * BLOCK_SIZE, concurrent, || {
+                let mut scratch = BufferMut::for_overwrite(2 * BLOCK_SIZE)?;
+                Ok(move |index: usize| {
+                    let (number, task) = (first + index, &round[index]);
+                    let ticket = line.ticket(number);
+                    let (block, frame) = task.encode(number, coding, &mut scratch)?;
+                    let crc = crc32(&frame);
+                    ticket.take_turn(|(zip, blocks)| {
+                        blocks.push(block);
+                        zip.append(&frame, crc)?;
+                        if is_callers {
+                            held_back().extend(zip.blocks.take_full());
+                        }
+                        drain.write(zip.blocks.take_full())
+                    })?;
+                    progress.advance(task.len() as u64);
+                    Ok(())
+                })
+            })?;
+            let full = std::mem::take(&mut *held_back());
+            drain.write(full)?;
+        }
         drop(ahead);
         coding.pass.finish()?;
 
