@@ -8,6 +8,14 @@ export PYO3_PYTHON := $(VENV)/bin/python
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find rust)
 
+# The Python tests run in four parts, two at a time. The last part is whatever the others leave.
+TESTS_data := tests/storage tests/transforms tests/metrics tests/data tests/trainer
+TESTS_files := tests/checkpoints tests/cuda tests/remote
+TESTS_jobs := tests/distributed
+TESTS_rest := $(addprefix --ignore=,$(TESTS_data) $(TESTS_files) $(TESTS_jobs))
+PYTEST_PARTS := pytest-data pytest-files pytest-jobs pytest-rest
+
+.PHONY: $(PYTEST_PARTS)
 .PHONY: build demo test test-versions test-oldest test-newest lint format bench wheel clean
 
 # The package, editable, with its extension module.
@@ -19,7 +27,10 @@ demo: build
 
 test: build .venv/.group-test
 	cargo test --release --workspace
-	$(BIN)/pytest
+	$(MAKE) --no-print-directory --keep-going --jobs=2 $(PYTEST_PARTS)
+
+$(PYTEST_PARTS): pytest-%:
+	$(BIN)/pytest $(TESTS_$*)
 
 # The Python tests on the oldest and the newest pair of Python and torch. PYTEST_ARGS go to pytest:
 # make test-versions PYTEST_ARGS="tests/storage -x"
