@@ -15,8 +15,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
-from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+from torch.distributed.tensor import DTensor, Replicate, Shard, _utils, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep as tk
@@ -212,13 +211,17 @@ def test_shards_in_a_job_and_a_job_s_step_in_one_process(tmp_path):
     assert_counts_from(3, 1, rows.chunk(2))
 
 
+@pytest.mark.skipif(
+    not hasattr(_utils, "_compute_local_shape_and_global_offset"),
+    reason="this torch tells the place of a shard only inside a job",
+)
 def test_shards_lie_where_torch_has_them():
     kinds = [Replicate(), Shard(0), Shard(1), *(_StridedShard(0, split_factor=n) for n in (2, 3))]
     for rows, placements, coordinate in itertools.product(
         (0, 1, 5, 7, 12), itertools.product(kinds, kinds), itertools.product(range(3), range(2))
     ):
         arguments = (rows, 3), (3, 2), coordinate, placements
-        sizes, offsets = _compute_local_shape_and_global_offset(*arguments)
+        sizes, offsets = _utils._compute_local_shape_and_global_offset(*arguments)
         expected = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
         assert shard_region(*arguments) == expected, arguments
 
