@@ -16,7 +16,8 @@ TESTS_rest := $(addprefix --ignore=,$(TESTS_data) $(TESTS_files) $(TESTS_jobs))
 PYTEST_PARTS := pytest-data pytest-files pytest-jobs pytest-rest
 
 .PHONY: $(PYTEST_PARTS)
-.PHONY: build demo test test-versions test-oldest test-newest lint format bench wheel clean
+.PHONY: build demo test test-quick test-wheel test-versions test-oldest test-newest
+.PHONY: lint format docs bench wheel clean
 
 # The package, editable, with its extension module.
 build: .venv/.extension
@@ -31,6 +32,9 @@ test: build .venv/.group-test
 
 $(PYTEST_PARTS): pytest-%:
 	$(BIN)/pytest $(TESTS_$*)
+
+test-wheel: build
+	.ci/wheel
 
 # The Python tests on the oldest and the newest pair of Python and torch. PYTEST_ARGS go to pytest:
 # make test-versions PYTEST_ARGS="tests/storage -x"
@@ -60,6 +64,12 @@ format: .venv/.group-lint
 	cargo fmt --all
 	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(BIN)/ruff format
+
+# The manual, as a web site in build/site. A broken link fails it.
+docs: .venv/.group-docs
+	mkdir -p build/pages
+	ln -sfn ../../README.md ../../docs ../../examples build/pages/
+	PATH="$(VENV)/bin:$$PATH" mkdocs build
 
 # Measures beside the peers, all rows or some: make bench ROWS="import cast*"
 bench: build .venv/.group-test .venv/.group-bench

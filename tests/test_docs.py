@@ -8,16 +8,21 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# tests/remote/test_bucket_guide.py runs this one, with a server.
+NEEDS_A_BUCKET = ROOT / "docs/guides/buckets.md"
 # A block that is no whole program, such as one that needs a GPU, is fenced as `python fragment`.
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def name(page):
-    return page.name
+    return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=name)
+WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text())]
+
+
+@pytest.mark.parametrize("page", [p for p in WITH_EXAMPLES if p != NEEDS_A_BUCKET], ids=name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(EXAMPLE.findall(page.read_text())))
     done = subprocess.run(
@@ -42,7 +47,7 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [name(page) for page in PAGES[1:] if name(page) not in readme] == []
 
 
 def test_the_command_lines_run(tmp_path):
