@@ -122,12 +122,15 @@ class Opaque:
         return True
 
     def items(self) -> list[tuple[Any, Any]]:
+        """The entries of an object that was saved as a dict, or as a list with their indices."""
         return list(enumerate(self.list_items) if self.list_items else self._content().items())
 
     def keys(self) -> list[Any]:
+        """The keys of `items()`."""
         return [key for key, _ in self.items()]
 
     def values(self) -> list[Any]:
+        """The values of `items()`."""
         return [value for _, value in self.items()]
 
     def __eq__(self, other: object) -> bool:

@@ -38,6 +38,8 @@ class MetricData(NamedTuple):
 
 
 class MetricsConfig:
+    """Holds a dict of settings as `params`, for programs that pass one as they do in torch."""
+
     __slots__ = ["params"]
 
     def __init__(self, params: dict[str, str] | None = None) -> None:
@@ -48,15 +50,20 @@ class MetricHandler(abc.ABC):
     """Receives each value of the groups that it is configured for, on the thread that made it."""
 
     @abc.abstractmethod
-    def emit(self, metric_data: MetricData) -> None: ...
+    def emit(self, metric_data: MetricData) -> None:
+        """Takes one value."""
 
 
 class NullMetricHandler(MetricHandler):
+    """Discards every value. It is the handler until `configure` sets another."""
+
     def emit(self, metric_data: MetricData) -> None:
         """Discards the value."""
 
 
 class ConsoleMetricHandler(MetricHandler):
+    """Prints each value as `[timestamp][group]: name=value`."""
+
     def emit(self, metric_data: MetricData) -> None:
         timestamp, group, name, value = metric_data
         print(f"[{timestamp}][{group}]: {name}={value}")
@@ -70,6 +77,7 @@ class MetricStream:
         self.handler = handler
 
     def add_value(self, metric_name: str, metric_value: Any) -> None:
+        """Gives one value to the handler, with the present time."""
         self.handler.emit(MetricData(time.time(), self.group_name, metric_name, metric_value))
 
 

@@ -104,6 +104,7 @@ class safe_open:
         return None if self._metadata is None else dict(self._metadata)
 
     def get_tensor(self, name: str) -> Any:
+        """Reads the whole tensor called `name`."""
         tensor = self._find(name)
         self._requests += 1
         if self._maps and self._requests == _MOST_MAPPINGS:

@@ -53,8 +53,10 @@ impl StorageDevice {
 #[pyclass(frozen, name = "device", module = "tensorkeep")]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Device {
+    /// The kind of device, such as `"cpu"` or `"cuda"`.
     #[pyo3(get, name = "type")]
     pub kind: &'static str,
+    /// Which device of its kind it is, or `None` if that was not said.
     #[pyo3(get)]
     pub index: Option<u8>,
 }

@@ -30,26 +30,31 @@ pub struct PyDType(DType);
 
 #[pymethods]
 impl PyDType {
+    /// The name that torch and NumPy use, such as `"bfloat16"`.
     #[getter]
     fn name(&self) -> &'static str {
         self.0.name()
     }
 
+    /// The size of one element, in bytes.
     #[getter]
     fn itemsize(&self) -> usize {
         self.0.size()
     }
 
+    /// Whether the elements are real floating-point numbers.
     #[getter]
     fn is_floating_point(&self) -> bool {
         self.0.is_float()
     }
 
+    /// Whether the elements are complex numbers.
     #[getter]
     fn is_complex(&self) -> bool {
         self.0.is_complex()
     }
 
+    /// Whether an element can be negative.
     #[getter]
     fn is_signed(&self) -> bool {
         let real = self.0.component();

@@ -92,10 +92,12 @@ impl Storage {
         self.block.id
     }
 
+    /// The size of the memory, in bytes.
     fn nbytes(&self) -> usize {
         self.block.len()
     }
 
+    /// The size of one element, in bytes.
     fn element_size(&self) -> usize {
         self.dtype.size()
     }
@@ -119,6 +121,7 @@ impl Storage {
         }
     }
 
+    /// Whether `resize_` can work. Mapped, shared and borrowed memory has a fixed size.
     fn resizable(&self) -> bool {
         match self.block.contents().origin {
             Origin::Mapped | Origin::Shared { .. } => false,

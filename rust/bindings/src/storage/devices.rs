@@ -55,21 +55,25 @@ fn cuda_device(py: Python<'_>, device: Option<&Object<'_>>) -> PyResult<tensorke
 
 #[pymethods]
 impl Storage {
+    /// Where the memory is.
     #[getter(device)]
     pub(super) fn location(&self) -> Device {
         self.block.place().device()
     }
 
+    /// Whether the memory is on a CUDA device.
     #[getter]
     pub(super) fn is_cuda(&self) -> bool {
         matches!(self.block.place(), StorageDevice::Cuda(_))
     }
 
+    /// Always false, since tensorkeep has no HPU storages.
     #[getter]
     fn is_hpu(&self) -> bool {
         self.location().kind == "hpu"
     }
 
+    /// The index of the storage's CUDA device, or `None` on any other.
     fn get_device(&self) -> Option<u8> {
         self.location().index
     }
@@ -84,10 +88,12 @@ impl Storage {
         Self::moved_to(slf, StorageDevice::from_python(Some(device))?, non_blocking)
     }
 
+    /// The storage in CPU memory: itself if it is there, and otherwise a copy.
     fn cpu<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
         Self::moved_to(slf, StorageDevice::Cpu, false)
     }
 
+    /// The storage on a CUDA device: itself if it is there, and otherwise a copy.
     #[pyo3(signature = (device=None, non_blocking=false))]
     fn cuda<'py>(
         slf: &Bound<'py, Self>,
@@ -101,12 +107,14 @@ impl Storage {
         )
     }
 
+    /// Raises `RuntimeError`, since tensorkeep has no HPU storages.
     #[pyo3(signature = (device=None, non_blocking=false))]
     fn hpu(&self, device: Option<&Object<'_>>, non_blocking: bool) -> PyResult<()> {
         let _ = (device, non_blocking);
         Err(StorageDevice::unsupported("hpu"))
     }
 
+    /// Raises `RuntimeError`, since tensorkeep has no MPS storages.
     fn mps(&self) -> PyResult<()> {
         Err(StorageDevice::unsupported("mps"))
     }

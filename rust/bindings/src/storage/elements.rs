@@ -125,6 +125,7 @@ pub fn run(start: usize, count: usize) -> PySliceIndices {
 
 #[pymethods]
 impl Storage {
+    /// The elements as a list of Python numbers.
     fn tolist<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         let buffer = if self.size() == 0 {
             Default::default()

@@ -146,6 +146,7 @@ impl Storage {
 
 #[pymethods]
 impl Storage {
+    /// Whether other processes can be given this memory without a copy.
     fn is_shared(&self) -> bool {
         matches!(
             self.block.contents().origin,

@@ -29,6 +29,7 @@ fn set_sharing_strategy(new_strategy: &str) -> PyResult<()> {
     Ok(())
 }
 
+/// The strategy by which storages are shared between processes now.
 #[pyfunction]
 fn get_sharing_strategy() -> &'static str {
     if default_access() == Access::Name {
@@ -38,6 +39,7 @@ fn get_sharing_strategy() -> &'static str {
     }
 }
 
+/// The names that `set_sharing_strategy` takes.
 #[pyfunction]
 fn get_all_sharing_strategies() -> std::collections::BTreeSet<&'static str> {
     ["file_descriptor", "file_system"].into()

@@ -171,6 +171,7 @@ impl TypedStorage {
         visit.call(&self.untyped)
     }
 
+    /// The type of the elements.
     #[getter]
     fn dtype(slf: &Bound<'_, Self>) -> Py<PyDType> {
         dtype::to_python(slf.py(), slf.as_super().get().dtype)
@@ -181,6 +182,7 @@ impl TypedStorage {
         self.untyped.as_ref()
     }
 
+    /// The name of the legacy class for this dtype, such as `"FloatStorage"`.
     fn pickle_storage_type(slf: &Bound<'_, Self>) -> PyResult<&'static str> {
         let dtype = slf.as_super().get().dtype;
         dtype
@@ -227,6 +229,7 @@ impl TypedStorage {
         )
     }
 
+    /// Sets every element to `value`, and returns the storage.
     fn fill_<'py>(slf: Bound<'py, Self>, value: &Object<'py>) -> PyResult<Bound<'py, Self>> {
         Self::__setitem__(&slf, &PySlice::full(slf.py()), value).map(|()| slf)
     }

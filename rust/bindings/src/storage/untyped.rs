@@ -210,6 +210,7 @@ impl UntypedStorage {
         python::sharing::REGISTER.call(cls.py(), (cls,)).map(drop)
     }
 
+    /// The storage itself, which is untyped already.
     fn untyped(slf: Bound<'_, Self>) -> Bound<'_, Self> {
         slf
     }
@@ -263,6 +264,7 @@ impl UntypedStorage {
         this.assign(slf.py(), &slice, &[value])
     }
 
+    /// Sets every byte to `value`, and returns the storage.
     fn fill_<'py>(slf: Bound<'py, Self>, value: &Object<'py>) -> PyResult<Bound<'py, Self>> {
         let (this, value) = (slf.as_super().get(), byte(value)?);
         this.assign(slf.py(), &run(0, this.size()), &[value])?;
