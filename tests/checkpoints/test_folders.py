@@ -36,9 +36,8 @@ def test_the_peers_read_a_set(tmp_path, name):
         "metadata": {"total_size": 2000},
         "weight_map": dict(zip(STATE, files, strict=True)),
     }
-    assert_same(
-        {key: torch.load(tmp_path / file)[key] for key, file in index["weight_map"].items()}, STATE
-    )
+    load = safetensors.torch.load_file if suffix == "safetensors" else torch.load
+    assert_same({key: load(tmp_path / at)[key] for key, at in index["weight_map"].items()}, STATE)
     for source in (tmp_path, tmp_path / name, tmp_path / f"{name}.index.json"):
         assert_same(tk.load(source, framework="torch"), STATE)
 

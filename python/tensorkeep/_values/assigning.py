@@ -31,7 +31,31 @@ def prepare(frame: FrameType | None) -> bool:
         return False
     if assigns := bool(frame.f_locals.get("assign_to_params_buffers")):
         _add_hooks()
+        _let_buffer_pass(frame.f_locals)
     return assigns
+
+
+def _let_buffer_pass(loading: dict[str, Any]) -> None:
+    """Torch 2.7 sets only a `Tensor` as a buffer, so the lazy value passes for one."""
+    module, value = loading["self"], loading["input_param"]
+    is_buffer = loading["name"] in module._buffers and not loading.get("use_swap_tensors")
+    if is_buffer and _is_plain_lazy(value) and value.shape == loading["param"].shape:
+        value.__class__ = _passing_for_tensor(type(value))
+
+
+class _PassesForTensor:
+    """Makes `isinstance(lazy, Tensor)` true until the hook swaps in the real buffer."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return sys.modules["torch"].Tensor
+
+
+@functools.cache
+def _passing_for_tensor(cls: type) -> type:
+    return type(cls.__name__, (cls, _PassesForTensor), {"__slots__": ()})
 
 
 def is_making_parameter(frame: FrameType) -> bool:
@@ -60,7 +84,8 @@ class PassesForParameter:
 
 
 def _is_plain_lazy(value: Any) -> bool:
-    return issubclass(type(value), LazyBase) and not issubclass(type(value), PassesForParameter)
+    is_disguised = issubclass(type(value), PassesForParameter | _PassesForTensor)
+    return issubclass(type(value), LazyBase | PartsBase) and not is_disguised
 
 
 @functools.cache
@@ -86,7 +111,10 @@ def _real_parameter(module: Any, name: str, value: Any) -> Any:
 
 
 def _real_buffer(_module: Any, _name: str, value: Any) -> Any:
-    return _loaded(value) if _is_plain_lazy(value) or isinstance(value, PartsBase) else None
+    if issubclass(type(value), _PassesForTensor):
+        # The value is the caller's own, so it gets its class back.
+        vars(object)["__class__"].__set__(value, type(value).__bases__[0])
+    return _loaded(value) if _is_plain_lazy(value) else None
 
 
 def _loaded(lazy: LazyBase | PartsBase) -> Any:
@@ -111,7 +139,7 @@ class _Storages:
         self._waiting: dict[int | None, list[LazyBase]] = {}
         self._loaded: dict[int, Any] = {}
         for value in values:
-            if _is_plain_lazy(value):
+            if _is_plain_lazy(value) and isinstance(value, LazyBase):
                 self._waiting.setdefault(value._view.storage_id, []).append(value)
 
     def tensor_of(self, lazy: LazyBase) -> Any:
