@@ -1,3 +1,4 @@
+import multiprocessing
 import warnings
 
 import pytest
@@ -16,3 +17,12 @@ def _quiet():
         for message in EXPECTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
         yield
+
+
+@pytest.fixture
+def forking():
+    """For a test whose workers must inherit a closure or a patch. Python 3.14 does not fork."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

@@ -251,10 +251,12 @@ def start_script(source):
 
 # Scripts that begin with this also start much sooner.
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+# A worker can only inherit what a script given with `-c` defines. Python 3.14 does not fork.
+FORKING = "import multiprocessing; multiprocessing.set_start_method('fork')\n"
 
 
 def run_without_torch(source):
-    process = start_script(WITHOUT_TORCH + textwrap.dedent(source))
+    process = start_script(WITHOUT_TORCH + FORKING + textwrap.dedent(source))
     output, errors = process.communicate(timeout=100)
     assert process.returncode == 0, errors
     return output

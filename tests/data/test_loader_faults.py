@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 from loading import (
+    FORKING,
     WITHOUT_TORCH,
     Indexed,
     Stream,
@@ -55,6 +56,7 @@ def die(*_):
         (threading.Lock, TypeError, "cannot pickle"),
     ],
 )
+@pytest.mark.usefixtures("forking")
 def test_an_error_takes_the_place_of_its_batch(action, kind, text):
     iterator = iter(StatefulDataLoader(Calling(action), None, num_workers=2))
     assert take(iterator, 3) == [0, 1, 2]
@@ -88,6 +90,7 @@ class Unsavable(Indexed):
         (Unsavable(2), None, TypeError),
     ],
 )
+@pytest.mark.usefixtures("forking")
 def test_a_failure_to_start_comes_from_iter(dataset, init, kind):
     before = set(multiprocessing.active_children())
     with pytest.raises(kind):
@@ -161,6 +164,7 @@ def test_dropping_the_loader_ends_its_workers():
 def test_busy_workers_end_with_their_parent(end):
     parent = start_script(
         WITHOUT_TORCH
+        + FORKING
         + """if True:
         import os, signal, time
         from tensorkeep.data import StatefulDataLoader

@@ -111,6 +111,7 @@ class Unloadable:
 
 
 @pytest.mark.parametrize(("error", "raised"), [(OSError, OSError), (StopIteration, RuntimeError)])
+@pytest.mark.usefixtures("forking")
 def test_a_batch_that_cannot_be_unpickled_is_not_delivered(error, raised):
     loader = StatefulDataLoader([0, Unloadable(error), 2], None, num_workers=1)
     iterator = iter(loader)
