@@ -91,6 +91,12 @@ impl TensorView {
         PyTuple::new(py, self.layout().strides())
     }
 
+    /// Where it starts in its storage, in elements.
+    #[getter]
+    fn offset(&self) -> usize {
+        self.layout().offset()
+    }
+
     #[getter]
     fn dtype(&self, py: Python<'_>) -> Py<PyDType> {
         dtype::to_python(py, self.0.tensor.dtype())

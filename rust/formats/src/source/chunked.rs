@@ -1,32 +1,46 @@
 //! Random access to a pipeline's stream: a read checks and decodes only the chunks that it touches.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensorkeep_buffer::BufferMut;
-use tensorkeep_buffer::fork::PerProcess;
 use tensorkeep_kernels::interrupt;
 use tensorkeep_store::distant::Extent;
 use tensorkeep_transform::{Decoder, FRAME_HEADER_SIZE, Frame, Pipeline, Position, with_scratch};
 
 use super::decoded::OneDecoder;
+use super::recent::{Limit, Recent, Shelf};
 use super::{ByteSource, Span};
 use crate::Result;
 use crate::error::{corrupt, over_limit};
 
-/// Two of the largest chunks: some threads are still in one when others reach the next.
-const MOST_CACHED_BYTES: usize = 32 << 20;
-const MOST_CACHED_CHUNKS: usize = 128;
+/// For each checkpoint, two of the largest chunks: some threads are still in one when others reach
+/// the next.
+static CACHED: Shelf<Cached> = Shelf::new(
+    Limit {
+        count: 128,
+        bytes: 32 << 20,
+    },
+    Limit {
+        count: 512,
+        bytes: 64 << 20,
+    },
+);
 
 /// A stream's id, and a chunk's number.
 type ChunkId = (u64, u32);
-type Cached = VecDeque<(ChunkId, Arc<BufferMut>)>;
+type Cached = (ChunkId, Arc<BufferMut>);
 
 /// A checkpoint's chunks that were last read in part, since their other parts tend to be next.
-#[derive(Clone, Default)]
-pub struct ChunkCache(Arc<PerProcess<Cached>>);
+#[derive(Clone)]
+pub struct ChunkCache(Arc<Recent<Cached>>);
+
+impl Default for ChunkCache {
+    fn default() -> Self {
+        Self(Recent::on(&CACHED))
+    }
+}
 
 impl ChunkCache {
     pub fn new_stream_id() -> u64 {
@@ -35,19 +49,13 @@ impl ChunkCache {
     }
 
     pub fn get(&self, id: ChunkId) -> Option<Arc<BufferMut>> {
-        let cached = self.0.lock();
-        let found = cached.iter().find(|(other, _)| *other == id);
-        found.map(|(_, chunk)| chunk.clone())
+        self.0
+            .find(|(other, chunk)| (*other == id).then(|| chunk.clone()))
     }
 
     pub fn keep(&self, id: ChunkId, chunk: Arc<BufferMut>) {
-        let (mut cached, mut total) = (self.0.lock(), 0);
-        cached.truncate(MOST_CACHED_CHUNKS - 1);
-        cached.push_front((id, chunk));
-        cached.retain(|(_, chunk)| {
-            total += chunk.len();
-            total <= MOST_CACHED_BYTES
-        });
+        let size = chunk.len();
+        self.0.keep((id, chunk), size);
     }
 }
 

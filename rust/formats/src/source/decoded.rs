@@ -1,6 +1,5 @@
 //! Random access to compressed streams, which are decoded when first read.
 
-use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -10,12 +9,22 @@ use tensorkeep_buffer::Buffer;
 use tensorkeep_buffer::fork::{self, PerProcess};
 use tensorkeep_kernels::interrupt;
 
+use super::recent::{Limit, Recent, Shelf};
 use super::{ByteSource, FileSource, Span};
 use crate::error::{corrupt, over_limit};
 use crate::{Error, OpenStream, Result};
 
 const MOST_IN_MEMORY: u64 = 1 << 20;
-const MOST_KEPT: usize = 32;
+static SPILLS: Shelf<Arc<dyn ByteSource>> = Shelf::new(
+    Limit {
+        count: 32,
+        bytes: 32 << 20,
+    },
+    Limit {
+        count: 256,
+        bytes: 64 << 20,
+    },
+);
 /// A whole compressed file may decode to this much, or to `MOST_FILE_INFLATION` times its size.
 const ALWAYS_DECODED: u64 = 256 << 20;
 const MOST_FILE_INFLATION: u64 = 200;
@@ -43,14 +52,19 @@ impl Codec {
 }
 
 /// Keeps a checkpoint's most recently decoded streams, and so bounds their memory and files.
-#[derive(Clone, Default)]
-pub struct Spills(Arc<PerProcess<VecDeque<Arc<dyn ByteSource>>>>);
+#[derive(Clone)]
+pub struct Spills(Arc<Recent<Arc<dyn ByteSource>>>);
+
+impl Default for Spills {
+    fn default() -> Self {
+        Self(Recent::on(&SPILLS))
+    }
+}
 
 impl Spills {
     fn keep(&self, spill: Arc<dyn ByteSource>) {
-        let mut kept = self.0.lock();
-        kept.truncate(MOST_KEPT - 1);
-        kept.push_front(spill);
+        let in_memory = Some(spill.size()).filter(|&size| size <= MOST_IN_MEMORY);
+        self.0.keep(spill, in_memory.unwrap_or(0) as usize);
     }
 }
 

@@ -3,6 +3,7 @@
 mod chunked;
 mod decoded;
 mod folder;
+mod recent;
 
 pub(crate) use chunked::{ChunkCache, Chunked};
 pub(crate) use decoded::{Codec, Decoded, Spills, decode_to_temporary_file};

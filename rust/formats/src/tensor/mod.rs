@@ -4,6 +4,7 @@ pub(crate) mod block_crcs;
 mod gather;
 mod joined;
 mod layout;
+mod mean;
 mod overflow;
 mod pass;
 mod record;
@@ -13,6 +14,7 @@ pub(crate) mod wanted;
 
 pub(crate) use joined::{Chunk, Joined};
 pub use layout::{Dimensions, Layout};
+pub use mean::Averaging;
 pub use overflow::overflow_count;
 pub use pass::{Pass, Verify};
 pub use record::Record;

@@ -96,14 +96,19 @@ impl Tensor {
         }
     }
 
-    /// How many bytes are best read at a time.
-    pub fn block_size(&self) -> usize {
+    /// Whether it is large, and stored in another order than it is read in.
+    pub(super) fn is_scattered(&self) -> bool {
         let in_order =
             self.layout.is_row_major() || self.layout.strides().is_sorted_by(|a, b| a >= b);
-        if in_order || self.size_as(self.dtype) <= CACHED_BLOCK {
-            CACHED_BLOCK
-        } else {
+        !in_order && self.size_as(self.dtype) > CACHED_BLOCK
+    }
+
+    /// How many bytes are best read at a time.
+    pub fn block_size(&self) -> usize {
+        if self.is_scattered() {
             SCATTERED_BLOCK
+        } else {
+            CACHED_BLOCK
         }
     }
 
