@@ -281,6 +281,42 @@ def ten_times_the_size() -> Iterator[Race]:
         )
 
 
+@row("average")
+def average() -> Iterator[Race]:
+    import torch
+
+    with scratch_directory() as folder:
+        state, sources = gpt2_state(), [folder / f"step-{step}.pt" for step in range(4)]
+        for step, source in enumerate(sources):
+            tk.save({name: tensor + step for name, tensor in state.items()}, source)
+        del state
+        (out := folder / "out").mkdir()
+
+        def ours() -> Path:
+            tk.average(sources, out / "ours.pt", durable=False)
+            return out / "ours.pt"
+
+        def script() -> Path:
+            total = torch.load(sources[0])
+            for source in sources[1:]:
+                for name, tensor in torch.load(source, mmap=True).items():
+                    total[name] += tensor
+            torch.save({name: t.div_(len(sources)) for name, t in total.items()}, out / "torch.pt")
+            return out / "torch.pt"
+
+        def close(ours: Path, theirs: Path) -> bool:
+            a, b = torch.load(ours), torch.load(theirs)
+            return a.keys() == b.keys() and all(torch.allclose(a[k], b[k], atol=1e-5) for k in a)
+
+        yield Race(
+            "average 4 GPT-2s, checksums verified, durable=False",
+            ours=ours,
+            peers=[Peer("a torch script", script)],
+            same=close,
+            before=lambda: clear(out),
+        )
+
+
 @row("checkpoint-memory")
 def memory() -> Iterator[Figure]:
     for copies, size in ((1, "GPT-2"), (10, "ten GPT-2s")):
@@ -293,6 +329,7 @@ def peak_memories(copies: int, size: str) -> Iterator[Figure]:
         tk.save([tk.lazy_load(gpt2()) for _ in range(copies)], source, durable=False)
         setup = "import numpy, tensorkeep as tk"
         for label, code, before in [
+            ("average 4 files of", f"tk.average([{source!r}] * 4, {target!r})", ""),
             ("convert", f"tk.convert({source!r}, {target!r}, dtype='bfloat16')", ""),
             ("verify", f"tk.verify({source!r})", ""),
             ("diff", f"tk.diff({source!r}, {target!r})", ""),

@@ -106,6 +106,7 @@ from tensorkeep._values.parts import TensorParts
 from tensorkeep._values.trees import materialize_tensors
 
 if _typing.TYPE_CHECKING:
+    from tensorkeep._operations.average import average
     from tensorkeep._operations.convert import convert
     from tensorkeep._operations.diff import diff
     from tensorkeep._operations.load_into import load_into
@@ -117,6 +118,7 @@ else:
     # Most programs need few of these, and should not pay for importing the others.
     _IMPORTED_ON_USE = {
         "Checkpointer": "_training.checkpointer",
+        "average": "_operations.average",
         "convert": "_operations.convert",
         "diff": "_operations.diff",
         "load_into": "_operations.load_into",
@@ -183,6 +185,7 @@ __all__ = [
     "UntypedStorage",
     "__version__",
     "as_storage",
+    "average",
     "bfloat16",
     "bits1x8",
     "bits2x4",

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from tensorkeep._operations.locations import locate_with_base, locate_with_bases
+from tensorkeep._operations.locations import locate_all
 
 Command = Callable[..., Any]
 
@@ -17,7 +17,8 @@ Command = Callable[..., Any]
 def storage_options(*arguments: str, bases: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Adds the option to a command whose one or two `arguments` are paths or URLs.
 
-    `bases` names the option for each argument's base, which shares that argument's settings.
+    The first may take several. `bases` names the option for each argument's base, which shares that
+    argument's settings.
     """
     help = "A setting for a URL, e.g. endpoint=http://host:9000. Repeatable."
     if len(arguments) == 2:
@@ -30,15 +31,17 @@ def storage_options(*arguments: str, bases: tuple[str, ...] = ()) -> Callable[[C
             common, own = _parse(settings, arguments)
             each = [common | side for side in own]
             given = [options[name] for name in bases] or [None] * len(arguments)
-            sides = list(zip((options[name] for name in arguments), given, strict=True))
-            if len(sides) == 1:
-                located: Any = [locate_with_base(*sides[0], each[0])]
-            else:
-                shared = (each[0], each[1]) if any(own) else common
-                located = locate_with_bases(sides[0], sides[1], shared)
+            first = options[arguments[0]]
+            are_several = isinstance(first, tuple)
+            sources = [(file, given[0]) for file in (first if are_several else [first])]
+            other = (options[arguments[1]], given[1]) if len(arguments) == 2 else (None, None)
+            shared = (each[0], each[-1]) if any(own) else common
+            located, (second, second_base) = locate_all(sources, other, shared)
             files, their_bases = zip(*located, strict=True)
-            options.update(zip(arguments, files, strict=True))
-            options.update(zip(bases, their_bases, strict=False))
+            options.update(
+                zip(arguments, (files if are_several else files[0], second), strict=False)
+            )
+            options.update(zip(bases, (their_bases[0], second_base), strict=False))
             return command(**options)
 
         return with_locations

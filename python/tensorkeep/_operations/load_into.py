@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from tensorkeep._errors import printable, warn
 from tensorkeep._native import ReadAhead
 from tensorkeep._operations import live_state, subclasses, ties
 from tensorkeep._operations.files import Source
 from tensorkeep._operations.filling import copy_into
+from tensorkeep._operations.locations import Path, StorageOptions
 from tensorkeep._operations.matching import (
     LoadResult,
     Stateful,
@@ -25,15 +26,25 @@ from tensorkeep._operations.matching import (
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.verify import verify_opened
 from tensorkeep._pickling import unbuilt
+from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._values import contents
 from tensorkeep._values.lazy import LazyTensor
 
-if TYPE_CHECKING:
-    from tensorkeep._pickling.trust import Trust
-
 
 def load_into(
-    destination: Any, source: Source, *, strict: bool = True, prefix: str = "", **options: Any
+    destination: Any,
+    source: Source,
+    *,
+    strict: bool = True,
+    prefix: str = "",
+    skip_mismatched: bool = False,
+    framework: Literal["numpy", "torch", "jax"] = "numpy",
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> LoadResult:
     """Fills a module's or a tree's own tensors by dotted name, casting to their dtypes.
 
@@ -41,8 +52,21 @@ def load_into(
     unexpected names. Tied names must have equal values. `prefix`, such as `"state_dict."`, picks a
     part of the checkpoint. Damage is found while reading, so after the writes, unless
     `verify=True` asks for a pass beforehand.
+
+    `skip_mismatched=True` leaves a tensor of another shape, such as a new head, as it is, and lists
+    it in the result's `mismatched_keys`. The other options are those of `open`.
     """
-    with Checkpoint(source, **options) as checkpoint, checkpoint._blaming():
+    checkpoint = Checkpoint(
+        source,
+        framework=framework,
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+        storage_options=storage_options,
+        base=base,
+    )
+    with checkpoint, checkpoint._blaming():
         loader = checkpoint._parts[1]
         prefix = prefix and prefix.removesuffix(".") + "."
         targets = targets_of(destination)
@@ -53,9 +77,11 @@ def load_into(
             del checkpoint.tree
             saved = saved_values(checkpoint, prefix, targets)
         tied = ties.groups({name: tensor_of(target) for name, target in targets.items()})
-        result = match(targets, saved, tied, strict, prefix)
+        result = match(targets, saved, tied, strict, prefix, skip_mismatched)
         if prefix and not saved:
             warn(f"nothing was loaded: no name starts with prefix={printable(prefix[:-1])!r}")
+        for name in result.mismatched_keys:
+            del saved[name]
         if loader.verify:
             verify_opened(checkpoint)
         repeated = _repeated_names(targets, saved, tied, bool(loader.verify))

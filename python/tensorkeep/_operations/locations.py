@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Sequence
 from typing import Any, TypeGuard, TypeVar
 
 from tensorkeep._errors import printable, warn
@@ -105,29 +106,38 @@ def locate_with_bases(
     source: tuple[T, Path | None], target: tuple[U, Path | None], options: OptionsOfTwo
 ) -> tuple[tuple[T | Location, Location | None], tuple[U | Location, Location | None]]:
     """As `locate_both`, for two files that each come with a base, which shares its options."""
+    sources, located = locate_all([source], target, options)
+    return sources[0], located
+
+
+def locate_all(
+    sources: Sequence[tuple[T, Path | None]], target: tuple[U, Path | None], options: OptionsOfTwo
+) -> tuple[list[tuple[T | Location, Location | None]], tuple[U | Location, Location | None]]:
+    """As `locate_with_bases`, for several sources, which share the first of a pair of options."""
+    stores = [_store_of(file) or _store_of(base) for file, base in sources]
     if isinstance(options, tuple | list) and len(options) == 2:
-        for_source, for_target = options
+        each, for_target = _shared_out(checked(options[0]), *stores), options[1]
     else:
-        stores = [_store_of(file) or _store_of(base) for file, base in (source, target)]
-        for_source, for_target = _shared_out(checked(options), *stores)
-    return locate_with_base(*source, for_source), locate_with_base(*target, for_target)
+        last = _store_of(target[0]) or _store_of(target[1])
+        *each, for_target = _shared_out(checked(options), *stores, last)
+    located = [locate_with_base(*source, own) for source, own in zip(sources, each, strict=True)]
+    return located, locate_with_base(*target, for_target)
 
 
-def _shared_out(
-    options: dict[str, Any], a: str | None, b: str | None
-) -> tuple[StorageOptions, StorageOptions]:
+def _shared_out(options: dict[str, Any], *stores: str | None) -> list[StorageOptions]:
     """One store's credentials must not be sent to another kind of store."""
     common = {key: value for key, value in options.items() if key in TRANSPORT_KEYS}
-    if a is None or b is None or a == b:
-        return options, options
+    kinds = set(stores) - {None}
+    if len(kinds) <= 1:
+        return [options] * len(stores)
     own = options.keys() - common.keys()
-    is_for_bucket = len({a, b} & _READ_ONLY) == 1 and own - {"token", "headers"}
+    is_for_bucket = len(kinds - _READ_ONLY) == 1 and own - {"token", "headers"}
     if own and not is_for_bucket:
         raise ValueError(
             "the two URLs are of different kinds, so storage_options must be a pair, "
             "with a dict or None for each"
         )
-    return common if a in _READ_ONLY else options, common if b in _READ_ONLY else options
+    return [common if store in _READ_ONLY else options for store in stores]
 
 
 def _store_of(source: Any) -> str | None:

@@ -19,11 +19,30 @@ from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.trees import is_stateful, to_torch_throughout
 
 
-class LoadResult(NamedTuple):
-    """The names that only the destination has, and those that only the checkpoint has."""
-
+class _UnpairedNames(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class LoadResult(_UnpairedNames):
+    """The names that only the destination has, and those that only the checkpoint has.
+
+    It unpacks as those two. `mismatched_keys` has the names that were skipped for their shape.
+    """
+
+    @property
+    def mismatched_keys(self) -> list[str]:
+        """The tensors that `skip_mismatched=True` left as they were."""
+        skipped: list[str] = vars(self).get("skipped", [])
+        return skipped
+
+    def __repr__(self) -> str:
+        more = f", mismatched_keys={self.mismatched_keys}" if self.mismatched_keys else ""
+        return f"{super().__repr__()[:-1]}{more})"
+
+
+class _OtherShape(str):
+    """The fault of a tensor whose shape is not the saved one."""
 
 
 class _Indirect(NamedTuple):
@@ -123,7 +142,12 @@ def targets_of(destination: Any) -> dict[str, Any]:
 
 
 def match(
-    targets: dict[str, Any], saved: dict[str, Any], tied: list[list[str]], strict: bool, prefix: str
+    targets: dict[str, Any],
+    saved: dict[str, Any],
+    tied: list[list[str]],
+    strict: bool,
+    prefix: str,
+    skip_mismatched: bool = False,
 ) -> LoadResult:
     # A tied weight is often saved under only one of its names.
     covered = {name for group in tied if not saved.keys().isdisjoint(group) for name in group}
@@ -133,11 +157,13 @@ def match(
         for name, value in saved.items()
         if name not in targets and (isinstance(value, LazyTensor) or flat.is_composite(value))
     ]
-    faults = [
-        f"{name!r} {fault}"
-        for name, target in targets.items()
-        if name in saved and (fault := _fault(saved[name], target))
-    ]
+    faults, skipped = [], []
+    for name, target in targets.items():
+        if name in saved and (fault := _fault(saved[name], target)):
+            if skip_mismatched and isinstance(fault, _OtherShape):
+                skipped.append(name)
+            else:
+                faults.append(f"{name!r} {fault}")
     for label, found in (("missing", missing), ("unexpected", unexpected)):
         if strict and found:
             faults.append(f"{len(found)} {label}: {first_few(list(map(repr, found)), ', ')}")
@@ -147,7 +173,9 @@ def match(
         elif strict and (extra := _extra_prefix(missing, unexpected)):
             faults.insert(0, f"try loading into its part {extra!r}")
         raise MismatchError(f"it does not fit the destination: {first_few(faults, '; ')}")
-    return LoadResult(missing, unexpected)
+    result = LoadResult(missing, unexpected)
+    vars(result)["skipped"] = skipped
+    return result
 
 
 def _extra_prefix(longer: list[str], shorter: list[str]) -> str | None:
@@ -160,6 +188,10 @@ def _extra_prefix(longer: list[str], shorter: list[str]) -> str | None:
         if character == "." and name[dot + 1 :] in known
     )
     return next((extra for extra, count in counts.most_common(1) if 2 * count > len(known)), None)
+
+
+def _other_shape(saved: tuple[int, ...], live: tuple[int, ...]) -> _OtherShape:
+    return _OtherShape(f"has shape {saved} in the checkpoint and {live} in the destination")
 
 
 def _fault(value: Any, target: Any) -> str | None:
@@ -175,7 +207,8 @@ def _fault(value: Any, target: Any) -> str | None:
     if isinstance(target, _Indirect):
         may_resize = _is_uninitialized(target.value) or target.key.endswith("_extra_state")
         comparable = is_torch(target.value) and hasattr(value, "shape") and not may_resize
-        return "has another shape" if comparable and value.shape != target.value.shape else None
+        differs = comparable and value.shape != target.value.shape
+        return _OtherShape("has another shape") if differs else None
     view = flat.dense_view(value)
     if view is None or not view.has_data:
         return "is not a dense tensor with data in the checkpoint"
@@ -183,7 +216,7 @@ def _fault(value: Any, target: Any) -> str | None:
     shaped = view_of(target) if is_foreign else target
     shape = (len(target),) if is_storage(target) else tuple(shaped.shape)
     if view.shape != shape:
-        return f"has shape {view.shape} in the checkpoint and {shape} in the destination"
+        return _other_shape(view.shape, shape)
     if is_jax(target) or not getattr(getattr(target, "flags", None), "writeable", True):
         return "is read-only in the destination"
     if getattr(target, "is_meta", False):
@@ -214,7 +247,7 @@ def _subclass_fault(value: Any, shards: Any, tensor: Any) -> str | None:
         return None
     shape = subclasses.whole_shape(shards) if view is None else view.shape
     if shape != tuple(tensor.shape):
-        return f"has shape {shape} in the checkpoint and {tuple(tensor.shape)} in the destination"
+        return _other_shape(shape, tuple(tensor.shape))
     return "is a meta tensor in the destination; call to_empty() first" if tensor.is_meta else None
 
 

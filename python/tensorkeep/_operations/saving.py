@@ -118,6 +118,28 @@ class Saver:
         if self._items and (max_shard_size or not is_path(target)):
             raise ValueError("a distributed checkpoint needs a folder, and takes no max_shard_size")
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the target holds only tensors, under dotted names."""
+        return FORMATS[self.format].is_flat or self._shard_size is not None
+
+    def redirect(self, file: Location) -> None:
+        """Writes to `file` instead, which is to be moved to the target."""
+        self._target = file
+
+    def dtype_of(self, tensor: Any) -> _native.dtype:
+        """The dtype that a dense tensor is written in. For any other, the one that it has."""
+        is_pickled = self._reducer.keeps_as_numpy(tensor) and not self.is_flat
+        view = None if is_pickled else flat.dense_view(tensor)
+        return _native._as_dtype(tensor.dtype) if view is None else view.dtype_after(self._cast)
+
+    def check(self, tree: Any) -> None:
+        """Raises if a file of this format cannot hold the tree. It reads and writes nothing."""
+        if self._shard_size is not None:
+            self._flatten(tree, "a sharded set")
+        elif not self._items:
+            self.draft(tree)
+
     def save(self, tree: Any) -> None:
         start, before = time.monotonic(), self._progress.done
         try:

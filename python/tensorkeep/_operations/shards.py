@@ -8,7 +8,7 @@ from tensorkeep import _native
 from tensorkeep._native import Location
 from tensorkeep._operations import formats
 
-_INDEX_SUFFIX = ".index.json"
+INDEX_SUFFIX = ".index.json"
 
 
 def parse_size(size: int | str) -> int:
@@ -24,15 +24,42 @@ def parse_size(size: int | str) -> int:
     )
 
 
+def is_folder(target: Location) -> bool:
+    """Whether the target of a set names its folder, and not the one file that it stands for."""
+    name = target.name.removesuffix(INDEX_SUFFIX)
+    is_named_as_file = formats.by_suffix(name) and not str(target).endswith("/")
+    return not is_named_as_file or (target.parent / name).kind() == "folder"
+
+
+def usual_name(format: str | None) -> str:
+    """What the weights in a model's folder are called."""
+    return "pytorch_model.bin" if format == "torch" else f"model.{format or 'safetensors'}"
+
+
 def file_for(target: Location, format: str | None) -> Location:
     """The one file that the set stands for. In a folder it gets the customary name."""
-    name = target.name.removesuffix(_INDEX_SUFFIX)
-    is_named_as_file = formats.by_suffix(name) and not str(target).endswith("/")
-    if is_named_as_file and (file := target.parent / name).kind() != "folder":
-        return file
-    name = "pytorch_model.bin" if format == "torch" else f"model.{format or 'safetensors'}"
-    _native.check_not_shadowed(target, name + _INDEX_SUFFIX)
-    return target / name
+    if not is_folder(target):
+        return target.parent / target.name.removesuffix(INDEX_SUFFIX)
+    _native.check_not_shadowed(target, usual_name(format) + INDEX_SUFFIX)
+    return target / usual_name(format)
+
+
+def remove_set(file: Location) -> None:
+    """Removes the index and the numbered shards of the set that stood for `file`, if one did."""
+    import json
+
+    index = file.parent / (file.name + INDEX_SUFFIX)
+    if index.kind() != "file":
+        return
+    try:
+        listed = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        listed = set()
+    index.remove()
+    stem = re.escape(file.name.rpartition(".")[0])
+    for name in listed.intersection(file.parent.names()):
+        if re.fullmatch(rf"{stem}-.*-of-[0-9]+\.\w+", name):
+            (file.parent / name).remove()
 
 
 def partition(sizes: dict[str, int], limit: int) -> list[list[str]]:

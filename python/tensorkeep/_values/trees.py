@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Container
 from typing import Any
 
 from tensorkeep._errors import LimitExceededError
@@ -11,7 +12,7 @@ from tensorkeep._frameworks.views import is_torch, remember_origin, view_of, was
 from tensorkeep._native import TensorView, TypedStorage
 from tensorkeep._values.bases import LazyBase, PartsBase
 from tensorkeep._values.containers import references
-from tensorkeep._values.names import bottom_up
+from tensorkeep._values.names import bottom_up, distinct
 from tensorkeep._values.opaque import Opaque
 from tensorkeep._values.torch_loader import TorchLoader
 
@@ -91,6 +92,15 @@ class _Materializer:
             if id(node) not in memo:
                 copy.deepcopy(node, memo)
         return copy.deepcopy(tree, memo)
+
+
+def replace_members(tree: Any, ids: Container[int], replace: Callable[[Any], Any]) -> None:
+    """In each dict and list of the tree, replaces the values that have these ids, in place."""
+    for node in list(distinct(tree, references)):
+        if isinstance(node, dict | list):
+            for key, value in list(node.items() if isinstance(node, dict) else enumerate(node)):
+                if id(value) in ids:
+                    node[key] = replace(value)
 
 
 def is_stateful(value: Any) -> bool:
