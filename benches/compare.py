@@ -13,7 +13,7 @@ from harness import scratch_directory
 from harness.chart import draw
 from harness.measure import MISSED, Result, measure
 from harness.rows import ROWS, Row
-from harness.table import render
+from harness.table import render, table_of
 
 
 def find_rows() -> list[Row]:
@@ -26,14 +26,50 @@ def matches(row: Row, pattern: str) -> bool:
     return row.area == pattern or fnmatch(row.name, pattern)
 
 
-def run_apart(row: Row, runs: int) -> list[Result]:
-    """In a process of its own, since what earlier rows leave in the heap changes later times."""
+def run_here(row: Row, runs: int, output: Path) -> None:
+    """Adds each result to `output` as a line of JSON, so that a later failure keeps it."""
+    with output.open("w") as lines:
+        for result in measure(row, runs):
+            print(json.dumps(result), file=lines, flush=True)
+
+
+def run_apart(row: Row, runs: int) -> tuple[list[Result], int]:
+    """The row's results, and the exit status of the process that measured them.
+
+    Each row has its own process, since what earlier rows leave in the heap changes later times.
+    """
     print(f"measuring {row.name}", file=sys.stderr)
     with scratch_directory() as directory:
-        output = directory / "results.json"
+        (output := directory / "results.jsonl").touch()
         command = [sys.executable, __file__, f"--runs={runs}", f"--output={output}"]
-        subprocess.run([*command, f"--here={row.name}"], env=os.environ | row.env, check=True)
-        return json.loads(output.read_text())
+        done = subprocess.run([*command, f"--here={row.name}"], env=os.environ | row.env)
+        *whole_lines, _ = output.read_text().split("\n")
+        return list(map(json.loads, whole_lines)), done.returncode
+
+
+def run_all(rows: list[Row], runs: int, output: Path | None) -> tuple[list[Result], list[str]]:
+    """Shows and records each row as it finishes. Gives the results, and a line for each failure."""
+    results, failures = [], []
+    for row in rows:
+        try:
+            measured, status = run_apart(row, runs)
+        except KeyboardInterrupt:
+            failures.append(f"the run was stopped during {row.name}")
+            break
+        results += measured
+        if output:
+            (unfinished := output.with_name(output.name + ".new")).write_text(as_json(results))
+            unfinished.replace(output)
+        if measured:
+            print(table_of(measured), end="\n\n", file=sys.stderr)
+        if status:
+            failures.append(f"{row.name} failed with exit status {status}")
+            print(failures[-1], file=sys.stderr)
+    return results, failures
+
+
+def as_json(results: list[Result]) -> str:
+    return json.dumps(results, indent=1)
 
 
 def main() -> int:
@@ -42,7 +78,7 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="name the rows, and measure nothing")
     parser.add_argument("--runs", type=int, default=7, help="alternating runs (default: 7)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--output", type=Path, help="also write the JSON to this file")
+    parser.add_argument("--output", type=Path, help="also keep the JSON in this file, row by row")
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     parser.add_argument("--check", action="store_true", help="fail if a 'must' is missed")
     parser.add_argument("--here", help=argparse.SUPPRESS)
@@ -52,7 +88,7 @@ def main() -> int:
 
     rows = find_rows()
     if options.here:
-        options.output.write_text(json.dumps(list(measure(ROWS[options.here], options.runs))))
+        run_here(ROWS[options.here], options.runs, options.output)
         return 0
     for pattern in options.rows:
         if not any(matches(row, pattern) for row in rows):
@@ -62,13 +98,14 @@ def main() -> int:
         print("\n".join(f"{row.area}: {row.name}" for row in rows))
         return 0
 
-    results = [result for row in rows for result in run_apart(row, options.runs)]
-    if options.output:
-        options.output.write_text(json.dumps(results, indent=1))
-    if options.chart:
+    results, failures = run_all(rows, options.runs, options.output)
+    print(as_json(results) if options.json else render(results))
+    if options.chart and any("ratio" in result for result in results):
         draw(results, options.chart)
-    print(json.dumps(results, indent=1) if options.json else render(results))
-    return int(options.check and any(result["verdict"] == MISSED for result in results))
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    has_missed = any(result["verdict"] == MISSED for result in results)
+    return int(bool(failures) or (options.check and has_missed))
 
 
 if __name__ == "__main__":

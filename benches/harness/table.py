@@ -8,11 +8,15 @@ HEADINGS = ("Row", "Work", "tensorkeep", "Peer", "Floor", "Ratio", "Must", "Goal
 
 
 def render(results: Sequence[Result]) -> str:
+    legend = "Times are best (median). The ratio is the peer's best over ours."
+    return f"{table_of(results)}\n\n{legend}"
+
+
+def table_of(results: Sequence[Result]) -> str:
     lines = [HEADINGS, *(_race(r) if "ratio" in r else _figure(r) for r in results)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))
-    table = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-    return "\n".join(table) + "\n\nTimes are best (median). The ratio is the peer's best over ours."
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 def _race(result: Result) -> tuple[str, ...]:

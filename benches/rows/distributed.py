@@ -5,17 +5,25 @@ import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorkeep as tk
-from harness import Figure, Peer, Race, row, scratch_directory
+from harness import MIB, Figure, Peer, Race, peak_memory, row, scratch_directory
 
 from .checkpoints import BLOCK, gpt2_state, huge_pages, in_parallel, same_tensors, write_floor
 
 TENSORS = 16
 ROWS_PER_RANK = 16
 FEW, MANY = 1024, 10_240
+SMALL_TENSORS = 200_000
+
+
+def empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
 
 
 @row("dcp")
@@ -42,11 +50,6 @@ def save_and_load() -> Iterator[Race]:
     with scratch_directory() as folder:
         written = folder / "written"
 
-        def empty() -> None:
-            shutil.rmtree(written, ignore_errors=True)
-            written.mkdir()
-            os.sync()
-
         def stock_save() -> Any:
             return save(dcp.FileSystemWriter(written / "torch"))
 
@@ -56,10 +59,10 @@ def save_and_load() -> Iterator[Race]:
             peers=[Peer("torch", stock_save, must=1.5, goal=2.2)],
             same=lambda ours, theirs: not tk.diff(ours, theirs),
             floor=lambda: write_floor(memory, written / "floor", durable=True),
-            before=empty,
+            before=lambda: empty(written),
         )
 
-        empty()
+        empty(written)
         source = stock_save()
         (file,) = Path(source).glob("*.distcp")
         ours, theirs = ({k: torch.zeros_like(v) for k, v in state.items()} for _ in range(2))
@@ -79,6 +82,40 @@ def save_and_load() -> Iterator[Race]:
             same=lambda a, b: same_tensors(a, b) and same_tensors(a, state),
             floor=read_floor,
         )
+
+
+@row("dcp-small")
+def many_small_tensors() -> Iterator[Race | Figure]:
+    setup = f"""
+import torch, tensorkeep as tk
+state = {{f"layers.{{n}}.weight": torch.full((4, 4), float(n)) for n in range({SMALL_TENSORS})}}
+"""
+    exec(setup, names := dict[str, Any]())
+    with scratch_directory() as folder:
+        source, written = folder / "source.pt", folder / "written"
+        tk.save(names["state"], source)
+
+        def code(verb: str, format: str) -> str:
+            given = "state" if verb == "save" else repr(str(source))
+            return f"tk.{verb}({given}, {str(written / format)!r}, format={format!r})"
+
+        def run(verb: str, format: str) -> Path:
+            exec(code(verb, format), names)
+            return written / format
+
+        for verb in ("save", "convert"):
+            label = f"{verb} {SMALL_TENSORS:,} small tensors as DCP"
+            yield Race(
+                label,
+                ours=partial(run, verb, "dcp"),
+                peers=[Peer("our torch zip", partial(run, verb, "torch"), must=0.5, goal=1)],
+                same=lambda ours, theirs: not tk.diff(ours, theirs),
+                before=lambda: empty(written),
+            )
+            start = setup if verb == "save" else "import tensorkeep as tk"
+            ours, zipped = (peak_memory(code(verb, kind), setup=start) for kind in ("dcp", "torch"))
+            yield Figure(f"{label}, peak memory", ours / MIB, "MiB")
+            yield Figure(f"{label}, peak over our torch zip's", ours / zipped, "x", must=2, goal=1)
 
 
 def seconds(call: Callable[[], Any], repeats: int) -> float:
@@ -185,3 +222,6 @@ def metadata_at_scale() -> Iterator[Figure]:
         yield Figure(f"{name}, {MANY:,} ranks", 1000 * many[name], "ms")
         if name.startswith(("tk", "Reader")):
             yield Figure(f"{name}, growth for 10 times the ranks", many[name] / few[name], must=20)
+    speed = many["torch's reader opens and plans"] / many["Reader opens and plans"]
+    label = f"Reader opens and plans, {MANY:,} ranks, times faster than torch's"
+    yield Figure(label, speed, "x", must=1.2, goal=5, higher_is_better=True)
