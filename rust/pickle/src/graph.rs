@@ -19,10 +19,12 @@ impl Id {
     pub const TRUE: Id = Id(2);
     pub const EMPTY_TUPLE: Id = Id(3);
 
+    #[inline]
     pub fn bool(value: bool) -> Id {
         if value { Id::TRUE } else { Id::FALSE }
     }
 
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -85,6 +87,7 @@ pub struct Object {
 }
 
 impl Object {
+    #[inline]
     pub fn new(construction: Construction, callable: Id, args: Id) -> Self {
         Self {
             construction,
@@ -101,6 +104,7 @@ impl Object {
 }
 
 impl From<Object> for Node {
+    #[inline]
     fn from(object: Object) -> Self {
         Node::Object(Box::new(object))
     }
@@ -159,6 +163,7 @@ impl Graph {
         clippy::len_without_is_empty,
         reason = "the constants are always there"
     )]
+    #[inline]
     pub fn len(&self) -> usize {
         self.nodes.len()
     }

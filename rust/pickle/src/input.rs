@@ -2,22 +2,24 @@
 
 use crate::error::{ErrorKind, Result};
 
+#[derive(Clone)]
 pub struct Input<'a> {
     bytes: &'a [u8],
     position: usize,
 }
 
 impl<'a> Input<'a> {
-    pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, position: 0 }
+    pub fn new(bytes: &'a [u8], position: usize) -> Self {
+        Self { bytes, position }
     }
 
+    #[inline]
     pub fn position(&self) -> usize {
         self.position
     }
 
     /// The bytes that are not read yet.
-    pub fn rest(&self) -> &'a [u8] {
+    fn rest(&self) -> &'a [u8] {
         &self.bytes[self.position..]
     }
 

@@ -18,7 +18,7 @@ mod writer;
 pub use error::{Error, ErrorKind};
 pub use graph::{Construction, Global, Graph, Id, Items, Node, Object};
 pub use limits::check_limits;
-pub use reader::read;
+pub use reader::{read, read_growing};
 pub use stack::check_stack;
 pub use writer::write;
 

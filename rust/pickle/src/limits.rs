@@ -9,7 +9,7 @@ pub fn check_limits(graph: &Graph, root: Id) -> std::result::Result<(), ErrorKin
     let hashing_left = (1 << 26) + 16 * graph.len() as u64;
     Survey {
         graph,
-        sizes: vec![None; graph.len()],
+        sizes: vec![UNSEEN; graph.len()],
         hashing_left,
     }
     .visit(root, 0)
@@ -19,22 +19,33 @@ pub fn check_limits(graph: &Graph, root: Id) -> std::result::Result<(), ErrorKin
 #[derive(Clone, Copy)]
 struct Size {
     height: u16,
+    /// At least 1 for a value that has been seen.
     hash_cost: u32,
 }
 
+const UNSEEN: Size = Size {
+    height: 0,
+    hash_cost: 0,
+};
+
 struct Survey<'a> {
     graph: &'a Graph,
-    sizes: Vec<Option<Size>>,
+    sizes: Vec<Size>,
     hashing_left: u64,
 }
 
 const TOO_DEEP: ErrorKind = ErrorKind::Limit("nesting (1000 levels)");
 
 impl Survey<'_> {
+    #[inline(always)]
     fn visit(&mut self, id: Id, depth: usize) -> Result<Size> {
-        if let Some(size) = self.sizes[id.index()] {
-            return Ok(size);
+        match self.sizes[id.index()] {
+            Size { hash_cost: 0, .. } => self.measure(id, depth),
+            size => Ok(size),
         }
+    }
+
+    fn measure(&mut self, id: Id, depth: usize) -> Result<Size> {
         if depth > MAX_DEPTH {
             return Err(TOO_DEEP);
         }
@@ -50,7 +61,7 @@ impl Survey<'_> {
             height: 0,
             hash_cost: u32::try_from(own_cost + 1).unwrap_or(u32::MAX),
         };
-        self.sizes[id.index()] = Some(size);
+        self.sizes[id.index()] = size;
 
         let mut outcome = Ok(());
         let hashed = |child| match node {
@@ -74,7 +85,7 @@ impl Survey<'_> {
         if usize::from(size.height) > MAX_DEPTH {
             return Err(TOO_DEEP);
         }
-        self.sizes[id.index()] = Some(size);
+        self.sizes[id.index()] = size;
         match node {
             Node::Set(keys) | Node::FrozenSet(keys) => {
                 keys.iter().try_for_each(|&key| self.hash(key))?
@@ -90,7 +101,7 @@ impl Survey<'_> {
     }
 
     fn hash(&mut self, key: Id) -> Result<()> {
-        let cost = self.sizes[key.index()].map_or(1, |size| size.hash_cost);
+        let cost = self.sizes[key.index()].hash_cost;
         let left = self.hashing_left.checked_sub(cost.into());
         self.hashing_left = left.ok_or(ErrorKind::Limit("shared references inside keys"))?;
         Ok(())

@@ -12,29 +12,34 @@ use crate::{Construction, Graph, Id, Items, Node, Object, opcode as op, text};
 /// After an error the graph is as it was.
 pub fn read(graph: &mut Graph, bytes: &[u8]) -> std::result::Result<(Id, usize), Error> {
     let start = graph.len();
-    let mut machine = Machine {
-        graph,
-        input: Input::new(bytes),
-        stack: Vec::new(),
-        marks: Vec::new(),
-        memo: Memo::default(),
-        encoded: HashMap::new(),
-        dropped: Vec::new(),
-    };
-    loop {
-        let offset = machine.input.position();
-        match machine.step() {
-            Ok(None) => {}
-            Ok(Some(root)) => {
-                dropped::attach(machine.graph, root, &machine.dropped);
-                return Ok((root, machine.input.position()));
-            }
-            Err(kind) => {
-                graph.truncate(start);
-                return Err(Error { kind, offset });
-            }
+    let outcome = Machine::new(graph).with_input(Input::new(bytes, 0)).run();
+    outcome.inspect_err(|_| graph.truncate(start))
+}
+
+/// As [`read`], for a pickle of unknown length. Each byte is interpreted once.
+///
+/// Whenever `bytes` runs out, `grow` is given it and the length that it needs. It appends to it and
+/// returns true, or returns false if there is no more.
+pub fn read_growing(
+    graph: &mut Graph,
+    bytes: &mut Vec<u8>,
+    mut grow: impl FnMut(&mut Vec<u8>, usize) -> bool,
+) -> std::result::Result<(Id, usize), Error> {
+    let start = graph.len();
+    let (mut paused, mut position) = (Machine::new(graph), 0);
+    let outcome = loop {
+        let mut machine = paused.with_input(Input::new(bytes, position));
+        let outcome = machine.run();
+        paused = machine.with_input(Input::new(&[], 0));
+        match outcome {
+            Err(Error {
+                kind: ErrorKind::Truncated { needed },
+                offset,
+            }) if grow(bytes, needed) => position = offset,
+            outcome => break outcome,
         }
-    }
+    };
+    outcome.inspect_err(|_| graph.truncate(start))
 }
 
 /// Writers number their entries from 0 or 1; anything else must not size an allocation.
@@ -46,12 +51,18 @@ struct Memo {
 }
 
 impl Memo {
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, key: usize, id: Id) {
         if key == self.dense.len() && self.sparse.is_empty() {
             self.count += 1;
-            return self.dense.push(Some(id));
+            self.dense.push(Some(id));
+        } else {
+            self.put_out_of_order(key, id);
         }
+    }
+
+    #[cold]
+    fn put_out_of_order(&mut self, key: usize, id: Id) {
         self.count += usize::from(self.get(key).is_none());
         if key > self.dense.len() + 1 {
             self.sparse.insert(key, id);
@@ -63,6 +74,7 @@ impl Memo {
         self.dense[key] = Some(id);
     }
 
+    #[inline(always)]
     fn get(&self, key: usize) -> Option<Id> {
         self.dense
             .get(key)
@@ -72,8 +84,8 @@ impl Memo {
     }
 }
 
-struct Machine<'a> {
-    graph: &'a mut Graph,
+struct Machine<'g, 'a> {
+    graph: &'g mut Graph,
     input: Input<'a>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -85,9 +97,48 @@ struct Machine<'a> {
 
 const UNDERFLOW: ErrorKind = ErrorKind::Malformed("the stack is empty");
 
-impl Machine<'_> {
+impl<'g> Machine<'g, 'static> {
+    fn new(graph: &'g mut Graph) -> Self {
+        Self {
+            graph,
+            input: Input::new(&[], 0),
+            stack: Vec::new(),
+            marks: Vec::new(),
+            memo: Memo::default(),
+            encoded: HashMap::new(),
+            dropped: Vec::new(),
+        }
+    }
+}
+
+impl<'g> Machine<'g, '_> {
+    fn with_input<'b>(self, input: Input<'b>) -> Machine<'g, 'b> {
+        Machine {
+            graph: self.graph,
+            input,
+            stack: self.stack,
+            marks: self.marks,
+            memo: self.memo,
+            encoded: self.encoded,
+            dropped: self.dropped,
+        }
+    }
+
+    fn run(&mut self) -> std::result::Result<(Id, usize), Error> {
+        loop {
+            let offset = self.input.position();
+            if let Some(root) = self.step().map_err(|kind| Error { kind, offset })? {
+                dropped::attach(self.graph, root, &self.dropped);
+                return Ok((root, self.input.position()));
+            }
+        }
+    }
+
     /// Runs one instruction. The last one gives the pickle's value.
-    #[inline]
+    ///
+    /// An instruction reads all of its input before it changes anything, so one that is cut short
+    /// can be run again.
+    #[inline(always)]
     fn step(&mut self) -> Result<Option<Id>> {
         let [code] = self.input.array()?;
         match code {
@@ -101,7 +152,7 @@ impl Machine<'_> {
             op::POP => self.discard()?,
             op::POP_MARK => drop(self.pop_marked()?),
             op::PUT | op::BINPUT | op::LONG_BINPUT | op::MEMOIZE => {
-                let key = self.memo_key(code)?;
+                let key = memo_key(&mut self.input, code, &self.memo)?;
                 self.memo.put(key, self.top()?);
             }
             op::APPEND | op::APPENDS | op::ADDITEMS => {
@@ -137,7 +188,7 @@ impl Machine<'_> {
     }
 
     /// Runs an instruction that pushes one value.
-    #[inline]
+    #[inline(always)]
     fn value(&mut self, code: u8) -> Result<Id> {
         let input = &mut self.input;
         let node = match code {
@@ -147,7 +198,7 @@ impl Machine<'_> {
             op::EMPTY_TUPLE => return Ok(Id::EMPTY_TUPLE),
             op::DUP => return self.top(),
             op::GET | op::BINGET | op::LONG_BINGET => {
-                let key = self.memo_key(code)?;
+                let key = memo_key(input, code, &self.memo)?;
                 return self
                     .memo
                     .get(key)
@@ -220,21 +271,8 @@ impl Machine<'_> {
         Ok(self.graph.add(node))
     }
 
-    #[inline(always)]
-    fn memo_key(&mut self, code: u8) -> Result<usize> {
-        match code {
-            op::BINPUT | op::BINGET => self.input.uint::<1>(),
-            op::LONG_BINPUT | op::LONG_BINGET => self.input.uint::<4>(),
-            op::MEMOIZE => Ok(self.memo.count),
-            _ => self
-                .input
-                .text_line()?
-                .parse()
-                .map_err(|_| ErrorKind::Malformed("a memo key is not a number")),
-        }
-    }
-
     /// Where the last `count` values start. They may not lie under a mark.
+    #[inline(always)]
     fn start_of_last(&self, count: usize) -> Result<usize> {
         let floor = self.marks.last().copied().unwrap_or(0);
         self.stack
@@ -244,27 +282,38 @@ impl Machine<'_> {
             .ok_or(UNDERFLOW)
     }
 
+    #[inline(always)]
     fn top(&self) -> Result<Id> {
         Ok(self.stack[self.start_of_last(1)?])
     }
 
+    #[inline(always)]
     fn pop(&mut self) -> Result<Id> {
         let top = self.top()?;
         self.stack.pop();
         Ok(top)
     }
 
+    #[inline(always)]
     fn pop_many(&mut self, count: usize) -> Result<Items> {
         let start = self.start_of_last(count)?;
         Ok(self.pop_from(start))
     }
 
+    #[inline(always)]
     fn pop_from(&mut self, start: usize) -> Items {
-        let items = Items::from_slice(&self.stack[start..]);
+        // A copy of fixed length takes no call.
+        let popped = &self.stack[start..];
+        let inline: [Id; 6] = std::array::from_fn(|at| popped.get(at).copied().unwrap_or(Id::NONE));
+        let items = match popped.len() {
+            len if len <= inline.len() => Items::from_buf_and_len(inline, len),
+            _ => Items::from_slice(popped),
+        };
         self.stack.truncate(start);
         items
     }
 
+    #[inline(always)]
     fn pop_marked(&mut self) -> Result<Items> {
         let start = self
             .marks
@@ -278,8 +327,10 @@ impl Machine<'_> {
             self.marks.pop();
             return Ok(());
         }
-        let call = self.pop()?;
-        if self.graph.object(call).is_some() && !self.is_replaced_by_twin(call) {
+        let call = self.top()?;
+        let is_effect = self.graph.object(call).is_some() && !self.is_replaced_by_twin(call)?;
+        self.stack.pop();
+        if is_effect {
             let top = self.top().ok();
             self.dropped.push(Dropped { call, top });
         }
@@ -288,16 +339,14 @@ impl Machine<'_> {
 
     /// An object in a cycle through its own arguments is made twice. The pickle drops the second
     /// one, and fetches the first with its next instruction.
-    fn is_replaced_by_twin(&mut self, dropped: Id) -> bool {
-        let here = Input::new(self.input.rest());
-        let resumed = std::mem::replace(&mut self.input, here);
-        let fetched = match self.input.array() {
-            Ok([code @ (op::GET | op::BINGET | op::LONG_BINGET)]) => self.value(code).ok(),
-            _ => None,
+    fn is_replaced_by_twin(&self, dropped: Id) -> Result<bool> {
+        let mut ahead = self.input.clone();
+        let [code @ (op::GET | op::BINGET | op::LONG_BINGET)] = ahead.array()? else {
+            return Ok(false);
         };
-        self.input = resumed;
+        let fetched = self.memo.get(memo_key(&mut ahead, code, &self.memo)?);
         let callable = |id| self.graph.object(id).map(|call| &self.graph[call.callable]);
-        fetched.and_then(callable) == callable(dropped)
+        Ok(fetched.and_then(callable) == callable(dropped))
     }
 
     fn append(&mut self, new: Items) -> Result<()> {
@@ -362,6 +411,7 @@ impl Machine<'_> {
         Ok(self.graph.add_global(module, name))
     }
 
+    #[inline(always)]
     fn pop_object(&mut self, construction: Construction) -> Result<Object> {
         let (args, callable) = (self.pop()?, self.pop()?);
         match self.graph[args] {
@@ -374,14 +424,16 @@ impl Machine<'_> {
 
     fn reduce(&mut self) -> Result<Id> {
         let call = self.pop_object(Construction::Call)?;
-        Ok(self
-            .encoded_bytes(&call)
-            .or_else(|| self.dill_type(&call))
-            .unwrap_or_else(|| self.graph.add(call)))
+        let value = match self.graph.global(call.callable) {
+            Some(("_codecs", "encode")) => self.encoded_bytes(call.args),
+            Some(("dill._dill" | "dill.dill", "_load_type")) => self.dill_type(call.args),
+            _ => None,
+        };
+        Ok(value.unwrap_or_else(|| self.graph.add(call)))
     }
 
     /// dill spells a built-in type as a call of `_load_type` with its name.
-    fn dill_type(&mut self, call: &Object) -> Option<Id> {
+    fn dill_type(&mut self, args: Id) -> Option<Id> {
         const DATA_TYPES: [&str; 15] = [
             "bool",
             "bytearray",
@@ -400,9 +452,7 @@ impl Machine<'_> {
             "tuple",
         ];
         let graph = &*self.graph;
-        let (("dill._dill" | "dill.dill", "_load_type"), &[name]) =
-            (graph.global(call.callable)?, graph.sequence(call.args)?)
-        else {
+        let &[name] = graph.sequence(args)? else {
             return None;
         };
         let name = DATA_TYPES
@@ -412,11 +462,9 @@ impl Machine<'_> {
     }
 
     /// Before protocol 3, bytes are spelled `_codecs.encode(text, "latin1")`.
-    fn encoded_bytes(&mut self, call: &Object) -> Option<Id> {
+    fn encoded_bytes(&mut self, args: Id) -> Option<Id> {
         let graph = &*self.graph;
-        let (("_codecs", "encode"), &[text, encoding]) =
-            (graph.global(call.callable)?, graph.sequence(call.args)?)
-        else {
+        let &[text, encoding] = graph.sequence(args)? else {
             return None;
         };
         if !matches!(graph.str(encoding)?, "latin1" | "latin-1") {
@@ -436,11 +484,12 @@ impl Machine<'_> {
     }
 
     fn python2_instance(&mut self, code: u8) -> Result<Object> {
-        let mut args = self.pop_marked()?;
-        let class = match code {
-            op::INST => self.global_from_lines()?,
-            _ if args.is_empty() => return Err(UNDERFLOW),
-            _ => args.remove(0),
+        let named = (code == op::INST).then(|| self.global_from_lines());
+        let (named, mut args) = (named.transpose()?, self.pop_marked()?);
+        let class = match named {
+            Some(class) => class,
+            None if args.is_empty() => return Err(UNDERFLOW),
+            None => args.remove(0),
         };
         let construction = if args.is_empty() {
             Construction::New
@@ -448,6 +497,17 @@ impl Machine<'_> {
             Construction::Call
         };
         Ok(Object::new(construction, class, self.graph.add_tuple(args)))
+    }
+}
+
+#[inline(always)]
+fn memo_key(input: &mut Input, code: u8, memo: &Memo) -> Result<usize> {
+    match code {
+        op::BINPUT | op::BINGET => input.uint::<1>(),
+        op::LONG_BINPUT | op::LONG_BINGET => input.uint::<4>(),
+        op::MEMOIZE => Ok(memo.count),
+        _ => (input.text_line()?.parse())
+            .map_err(|_| ErrorKind::Malformed("a memo key is not a number")),
     }
 }
 

@@ -34,6 +34,7 @@ pub fn int_from_decimal(text: &str) -> Result<Node> {
     Ok(int_from_bytes(&value.to_signed_bytes_le()))
 }
 
+#[inline]
 pub fn unicode(bytes: &[u8]) -> Result<Node> {
     let mut rest = match str::from_utf8(bytes) {
         Ok(text) => return Ok(Node::Str(text.into())),
