@@ -19,6 +19,7 @@ class InFolder:
         self.reset(path)
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
+        """Turns to the folder `checkpoint_id`, if one is given. torch calls this."""
         if checkpoint_id is not None:
             if not is_path(checkpoint_id):
                 raise ValueError(f"expected the path of a folder, not {checkpoint_id!r}")
@@ -31,10 +32,12 @@ class InFolder:
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        """Whether `checkpoint_id` can name a folder here."""
         return is_path(checkpoint_id) and is_known(checkpoint_id)
 
     @property
     def checkpoint_id(self) -> str | None:
+        """The path or URL of the folder."""
         return None if self._path is None else str(self._folder)
 
     @property

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
+import torch
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as classes
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
@@ -13,6 +15,7 @@ from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._forks import without_collection
 from tensorkeep._native import Location
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._pickling.builder import Builder
 from tensorkeep._pickling.trust import Trust
 from tensorkeep.metrics._library import report_if_checksum
 
@@ -23,13 +26,31 @@ _DATA_CLASSES = (
 )
 
 
+class MetadataBuilder(Builder):
+    def plain_records(self) -> tuple[type, list[tuple[type, list[str]]]]:
+        """What native code builds by itself, since each chunk has several: sizes, and the classes
+        that only hold fields, with the names of those.
+        """
+        return torch.Size, [
+            (cls, [field.name for field in dataclasses.fields(cls)])
+            for cls in _DATA_CLASSES
+            if dataclasses.is_dataclass(cls) and not hasattr(cls, "__setstate__")
+        ]
+
+
+def _build(pickled: bytes, trust: Trust) -> Any:
+    with without_collection(), Checkpoint(pickled, framework="torch") as checkpoint:
+        opened, loader = checkpoint._parts
+        tensors = loader.load(opened.views(), whole_storages=True)
+        return MetadataBuilder(opened, loader, trust).build(tensors)
+
+
 def read_metadata(folder: Location, rank: int, trust: Trust) -> tuple[Metadata, int]:
     """The metadata as `rank` should see it, and a fingerprint of the save that wrote it."""
     file, known = None, trust.with_listed(_DATA_CLASSES)
     try:
         pickled, file, fingerprint = _native.read_dcp_metadata(folder, rank)
-        with without_collection(), Checkpoint(pickled, framework="torch", trusted=known) as opened:
-            metadata = opened._load()
+        metadata = _build(pickled, known)
     except CheckpointError as error:
         error.file = file or error.file
         report_if_checksum(error)
@@ -43,5 +64,4 @@ def read_metadata(folder: Location, rank: int, trust: Trust) -> tuple[Metadata, 
 def check_coverage(name: str, described: Any) -> None:
     """torch's planner would leave the values in a gap as they were, and say nothing."""
     if isinstance(described, TensorStorageMetadata):
-        chunks = [(chunk.offsets, chunk.sizes) for chunk in described.chunks]
-        _native.check_tiling(name, described.size, chunks)
+        _native.check_chunks(name, described.size, described.chunks)

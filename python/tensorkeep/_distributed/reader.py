@@ -67,6 +67,7 @@ class Reader(InFolder, StorageReader):
 
     # Without a `kwargs` parameter, torch asks once and on failure quotes the cause.
     def read_metadata(self) -> Metadata:
+        """Reads the folder's `.metadata` without running its code. torch calls this."""
         rank = dist.get_rank() if dist.is_initialized() else 0
         metadata, self._fingerprint = read_metadata(self._folder, rank, self._trusted)
         return metadata
@@ -74,9 +75,11 @@ class Reader(InFolder, StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        """Takes the metadata of the load that begins. torch calls this."""
         self._metadata = metadata
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """Checks that the saved chunks cover each tensor. torch calls this."""
         # All are checked, since a tensor that lost the chunks this rank needs is in no plan.
         for name, described in self._metadata.state_dict_metadata.items():
             with self._blaming(None):
@@ -91,6 +94,7 @@ class Reader(InFolder, StorageReader):
         ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Reads the plan's items into their destinations and checks them. torch calls this."""
         # Ranks with folders of their own may differ. In one folder, a save has come between them.
         if plan.storage_data == _DIFFER:
             self._check_not_replaced()

@@ -75,6 +75,7 @@ class Writer(InFolder, StorageWriter):
         return super().__getstate__() | {"_save": None}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Learns this rank's part in the save that begins. torch calls this."""
         # An older torch does not pass the rank.
         self._rank = kwargs.get("rank", dist.get_rank() if dist.is_initialized() else 0)
         self._is_coordinator = is_coordinator
@@ -97,14 +98,17 @@ class Writer(InFolder, StorageWriter):
             (save.abandon if has_failed else save.close)()
 
     def storage_meta(self) -> StorageMeta:
+        """What `.metadata` records about this save."""
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=str(uuid.uuid4()))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Looks over this rank's plan before anything is written. torch calls this."""
         if not self._uses_collectives:
             DcpSave.check_vacant(self._folder, self._rank)
         return dataclasses.replace(plan, storage_data=_notes_of_this_save())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Collects the ranks' notes on the state. torch calls this on the coordinator."""
         self._notes = Notes()
         # Most ranks send the same bytes.
         for pickled in dict.fromkeys(plan.storage_data for plan in plans):
@@ -113,6 +117,7 @@ class Writer(InFolder, StorageWriter):
         return [dataclasses.replace(plan, storage_data=None) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Writes this rank's items. torch calls this."""
         start = time.monotonic()
         try:
             written = self._write(plan, planner)
@@ -130,7 +135,10 @@ class Writer(InFolder, StorageWriter):
             return Written([], 0, None)
         # Writing uses the drafts up, after which they no longer say what they held.
         are_objects = list(map(holds_object, values))
-        drafts = [v if isinstance(v, ItemDraft) else ItemDraft(v, reducer) for v in values]
+        drafts = [
+            value if isinstance(value, ItemDraft | TensorView) else ItemDraft(value, reducer)
+            for value in values
+        ]
         try:
             places = self._items.write(save := self._started(), self._rank, drafts, progress)
         except BaseException:
@@ -148,6 +156,7 @@ class Writer(InFolder, StorageWriter):
         return Written(results, progress.done, stored or None)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Commits the checkpoint by writing `.metadata`. torch calls this on the coordinator."""
         metadata.storage_data = {item.index: item.storage_data for rank in results for item in rank}
         metadata.storage_meta = metadata.storage_meta or self.storage_meta()
         metadata.version = "1.0.0"

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from tensorkeep._file_objects import FileWriter
-from tensorkeep._native import DcpSave, ItemDraft, Location, Progress
+from tensorkeep._native import DcpSave, ItemDraft, Location, Progress, TensorView
 
 # A file, an offset, a length and the descriptors of the transforms.
 ItemPlace = tuple[str, int, int, list[str]]
@@ -40,13 +40,16 @@ class ItemWriter:
         close_orphans()
         return DcpSave(folder, self._durable, is_coordinator)
 
+    def coding(self) -> tuple[str, Any] | None:
+        """The transform as a native save takes it: its descriptor and its codec."""
+        transform = self._transform
+        return None if transform is None else (transform.get_descriptor(), _codec(transform))
+
     def write(
-        self, save: DcpSave, rank: int, items: Sequence[ItemDraft], progress: Progress
+        self, save: DcpSave, rank: int, items: Sequence[ItemDraft | TensorView], progress: Progress
     ) -> list[ItemPlace]:
         """Writes one rank's items into one new file."""
-        transform = self._transform
-        coding = None if transform is None else (transform.get_descriptor(), _codec(transform))
-        return save.write(rank, items, coding, progress)
+        return save.write(rank, items, self.coding(), progress)
 
 
 def close_after(save: DcpSave, driver: FrameType) -> None:

@@ -154,6 +154,9 @@ members! {
         VIEW = "_view",
         WRAPPER = "_wrapper",
     }
+    metadata_builder of "tensorkeep._distributed.metadata", "MetadataBuilder" {
+        PLAIN_RECORDS = "plain_records",
+    }
     #[expect(dead_code, reason = "`derive(FromPyObject)` reads them by its struct's field names")]
     recipe of "tensorkeep._pickling.reducer", "Recipe" {
         ARGS = "args",

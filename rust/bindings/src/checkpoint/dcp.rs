@@ -1,16 +1,21 @@
 //! Reads the metadata and single items of a distributed checkpoint.
 
+mod records;
 mod save;
 
-use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use tensorkeep_formats::dcp::{self, MergedMetadata, Place};
+use std::ops::Range;
 
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+use tensorkeep_formats::dcp::{self, MergedMetadata, Place};
+use tensorkeep_formats::tensor::Dimensions;
+
+pub(super) use self::records::Records;
 use super::error::{detached, to_python};
-use super::from_python::collect;
 use super::location::Location;
 use super::opened::OpenedFile;
 use super::view::TensorView;
+use crate::once::intern;
 use crate::transform::Access;
 
 /// A file, an offset, a length and the descriptors of the transforms.
@@ -70,14 +75,32 @@ fn check_tiling(
     shape: Vec<usize>,
     chunks: Vec<(Vec<usize>, Vec<usize>)>,
 ) -> PyResult<()> {
-    let region = |(offsets, sizes): (Vec<usize>, Vec<usize>)| {
-        offsets
-            .into_iter()
-            .zip(sizes)
-            .map(|(start, len)| start..start.saturating_add(len))
-            .collect()
-    };
-    dcp::check_tiling(name, &shape, chunks.into_iter().map(region).collect()).map_err(to_python)
+    let regions = chunks.iter().map(|(offsets, sizes)| region(offsets, sizes));
+    dcp::check_tiling(name, &shape, regions.collect()).map_err(to_python)
+}
+
+/// As `check_tiling`, for torch's `ChunkStorageMetadata`.
+#[pyfunction]
+fn check_chunks(name: &str, shape: Vec<usize>, chunks: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, mut regions) = (chunks.py(), Vec::new());
+    for chunk in chunks.try_iter()? {
+        let chunk = chunk?;
+        let offsets = counts(&chunk.getattr(intern!(py, "offsets"))?)?;
+        regions.push(region(&offsets, &counts(&chunk.getattr(intern!(py, "sizes"))?)?));
+    }
+    dcp::check_tiling(name, &shape, regions).map_err(to_python)
+}
+
+fn counts(sequence: &Bound<'_, PyAny>) -> PyResult<Dimensions> {
+    match sequence.cast::<PyTuple>() {
+        Ok(tuple) => tuple.iter_borrowed().map(|count| count.extract()).collect(),
+        Err(_) => sequence.extract::<Vec<usize>>().map(Into::into),
+    }
+}
+
+fn region(offsets: &[usize], sizes: &[usize]) -> Vec<Range<usize>> {
+    let side = |(&start, &len): (&usize, &usize)| start..start.saturating_add(len);
+    offsets.iter().zip(sizes).map(side).collect()
 }
 
 /// The pickled metadata as `rank` should see it, the file that it is from, and its fingerprint.
@@ -101,23 +124,11 @@ fn check_dcp_not_replaced(py: Python<'_>, folder: &Location, fingerprint: u32) -
     detached(py, || dcp::check_not_replaced(&folder.0, fingerprint))
 }
 
-/// A plain pickle of a tree that holds no tensors.
-#[pyfunction]
-fn pickle_tree<'py>(
-    tree: &Bound<'py, PyAny>,
-    reducer: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyBytes>> {
-    let (contents, root) = collect(tree, reducer)?;
-    let pickle =
-        tensorkeep_pickle::write(&contents.graph, root).map_err(|error| to_python(error.into()))?;
-    Ok(PyBytes::new(tree.py(), &pickle))
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ItemReader>()?;
     module.add_function(wrap_pyfunction!(check_tiling, module)?)?;
+    module.add_function(wrap_pyfunction!(check_chunks, module)?)?;
     module.add_function(wrap_pyfunction!(read_dcp_metadata, module)?)?;
     module.add_function(wrap_pyfunction!(check_dcp_not_replaced, module)?)?;
-    save::register(module)?;
-    module.add_function(wrap_pyfunction!(pickle_tree, module)?)
+    save::register(module)
 }

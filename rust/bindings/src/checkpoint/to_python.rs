@@ -8,6 +8,7 @@ use pyo3::types::{
 };
 use tensorkeep_pickle::{Construction, Graph, Id, MAX_DEPTH, Node, Object, check_stack};
 
+use super::dcp::Records;
 use super::error::to_python;
 use crate::python_names as python;
 use crate::python_names::{CorruptCheckpointError, LimitExceededError};
@@ -24,6 +25,7 @@ pub fn build<'py>(
         py: builder.py(),
         graph,
         builder,
+        records: Records::of(builder)?,
         leaves,
         built: vec![None; graph.len()],
         depth: 0,
@@ -35,6 +37,7 @@ struct Converter<'a, 'py> {
     py: Python<'py>,
     graph: &'a Graph,
     builder: &'a Value<'py>,
+    records: Option<Records<'py>>,
     leaves: Vec<Option<Value<'py>>>,
     built: Vec<Option<Value<'py>>>,
     depth: usize,
@@ -135,7 +138,11 @@ impl<'py> Converter<'_, 'py> {
 
     #[inline(never)]
     fn object(&mut self, id: Id, object: &Object) -> PyResult<Value<'py>> {
-        let (callable, args) = (self.value(object.callable)?, self.value(object.args)?);
+        let callable = self.value(object.callable)?;
+        if let Some(value) = self.record(id, object, &callable)? {
+            return Ok(value);
+        }
+        let args = self.value(object.args)?;
         let kwargs = object.kwargs.map(|kwargs| self.value(kwargs)).transpose()?;
         if let Some(value) = &self.built[id.index()] {
             return Ok(value.clone());
@@ -156,6 +163,26 @@ impl<'py> Converter<'_, 'py> {
             python::builder::NOTE_EFFECT.call(self.builder, (&filled, outcome))?;
         }
         Ok(filled)
+    }
+
+    /// Builds the object without the builder, if it is one of the builder's plain records.
+    fn record(
+        &mut self,
+        id: Id,
+        object: &Object,
+        class: &Value<'py>,
+    ) -> PyResult<Option<Value<'py>>> {
+        let Some(records) = &mut self.records else {
+            return Ok(None);
+        };
+        if let Some(size) = records.size(self.graph, object, class)? {
+            return Ok(Some(size));
+        }
+        let Some(record) = records.start(self.graph, object, class)? else {
+            return Ok(None);
+        };
+        self.remember(id, record.object());
+        record.fill(|value| self.value(value)).map(Some)
     }
 
     /// An array can be made only once its state is known, so the builder may give a new object.

@@ -36,16 +36,8 @@ pub fn draft_embedded(file: &mut dyn Draft) -> Result<Sequence> {
     draft_item(contents, root, None)
 }
 
-/// The item of a dense tensor. It is row-major whatever its strides were, so that a slice of it is
-/// quick to read.
-pub fn draft_values(values: Piece) -> Result<Sequence> {
-    let mut contents = Contents::default();
-    let root = contents.add(row_major(values)?);
-    draft_item(contents, root, None)
-}
-
-/// A row-major tensor with these values. It copies nothing.
-pub(super) fn row_major(values: Piece) -> Result<Tensor> {
+/// A row-major tensor with these values, of which a slice is quick to read. It copies nothing.
+pub fn row_major(values: Piece) -> Result<Tensor> {
     let Piece::Tensor(tensor, dtype) = &values else {
         return Err(invalid!("the item is no dense tensor"));
     };

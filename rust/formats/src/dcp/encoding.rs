@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use tensorkeep_buffer::Buffer;
-use tensorkeep_kernels::pool;
+use tensorkeep_kernels::{interrupt, pool};
 use tensorkeep_transform::zstd_stream::Compressor;
 use tensorkeep_transform::{Encoder, Pipeline, Position};
 
@@ -58,32 +58,57 @@ impl ItemCodec {
     }
 }
 
-/// Writes the items one after another, and gives the range that each takes.
-pub fn write(
-    items: &[Sequence],
-    codec: &ItemCodec,
-    sink: &dyn Sink,
-    progress: &Progress,
-) -> Result<Vec<Range<u64>>> {
-    let mut output = Appender {
-        sink,
-        written: 0,
-        pending: Vec::new(),
-    };
-    let mut ranges = Vec::with_capacity(items.len());
-    for item in items {
-        let start = output.size();
-        let stream = EncodingSink {
-            size: item.size(),
-            batch_size: codec.batch_size(),
-            state: Mutex::new((codec.start()?, &mut output)),
+/// Writes items one after another, and notes the range that each takes.
+pub struct EncodedFile<'a> {
+    codec: &'a ItemCodec,
+    output: Appender<'a>,
+    progress: &'a Progress,
+    ranges: Vec<Range<u64>>,
+}
+
+impl<'a> EncodedFile<'a> {
+    pub fn new(codec: &'a ItemCodec, sink: &'a dyn Sink, progress: &'a Progress) -> Self {
+        let output = Appender {
+            sink,
+            written: 0,
+            pending: Vec::new(),
         };
-        item.write(&stream, progress)?;
-        drop(stream);
-        ranges.push(start..output.size());
+        Self {
+            codec,
+            output,
+            progress,
+            ranges: Vec::new(),
+        }
     }
-    output.flush()?;
-    Ok(ranges)
+
+    pub fn add(&mut self, item: &Sequence) -> Result<()> {
+        let progress = self.progress;
+        self.encode(item.size(), |stream| item.write(stream, progress))
+    }
+
+    /// For an item that is smaller than a batch.
+    pub fn add_bytes(&mut self, item: &[u8]) -> Result<()> {
+        interrupt::check()?;
+        self.encode(item.len() as u64, |stream| stream.write_at(0, item))?;
+        self.progress.advance(item.len() as u64);
+        Ok(())
+    }
+
+    fn encode(&mut self, size: u64, write: impl FnOnce(&dyn Sink) -> Result<()>) -> Result<()> {
+        let start = self.output.size();
+        write(&EncodingSink {
+            size,
+            batch_size: self.codec.batch_size(),
+            state: Mutex::new((self.codec.start()?, &mut self.output)),
+        })?;
+        self.ranges.push(start..self.output.size());
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Vec<Range<u64>>> {
+        self.output.flush()?;
+        Ok(self.ranges)
+    }
 }
 
 /// Appends to a sink, and gathers small writes into larger ones.

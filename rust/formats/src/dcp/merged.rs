@@ -71,7 +71,11 @@ fn read_files(location: &Location) -> Result<Vec<MetadataFile>> {
             .join(METADATA)
             .open(tensorkeep_store::Hold::Always)?;
     }
-    let pickle_in = |file: &Span| Result::Ok(unsealed(&file.read_all()?)?.to_vec());
+    let pickle_in = |file: &Span| {
+        let mut bytes = file.read_all()?;
+        bytes.truncate(unsealed(&bytes)?.len());
+        Result::Ok(bytes)
+    };
     let read = |name: &str| {
         let file = folder.open(name)?;
         Ok(MetadataFile {

@@ -1,6 +1,7 @@
 //! torch's distributed checkpoints: a folder of items, and the metadata that locates them.
 
 mod delta;
+mod description;
 mod embedded;
 mod encoding;
 mod files;
@@ -12,6 +13,7 @@ mod prefetch;
 mod replicas;
 mod seal;
 mod single;
+mod small_items;
 mod subclasses;
 mod tree;
 mod writer;
@@ -21,7 +23,8 @@ use std::sync::Arc;
 use tensorkeep_pickle::{Id, Node};
 
 pub use self::delta::{DESCRIPTOR as DELTA_DESCRIPTOR, base_of, draft_deltas};
-pub use self::embedded::{draft_embedded, draft_values};
+pub use self::description::{Described, pickled_metadata};
+pub use self::embedded::{draft_embedded, row_major};
 pub use self::encoding::{Encode, ItemCodec, ItemTransform};
 pub use self::files::DcpFiles;
 pub(crate) use self::files::matches;
@@ -31,6 +34,7 @@ pub use self::merged::{MergedMetadata, check_not_replaced};
 pub use self::metadata::Place;
 use self::metadata::{Saved, SavedValue};
 pub use self::single::{ItemReader, check_tiling};
+pub use self::small_items::{DenseItems, NewItem};
 pub use self::writer::{RankSave, check_not_shadowed, check_vacant, draft_item};
 use crate::error::corrupt;
 use crate::open::{Found, read_file};

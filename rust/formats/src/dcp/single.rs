@@ -72,7 +72,24 @@ impl ItemReader {
 
 /// Fails unless the boxes of indices cover a tensor of this shape exactly.
 pub fn check_tiling(name: &str, shape: &[usize], regions: Vec<Vec<Range<usize>>>) -> Result<()> {
+    let layout = Layout::row_major(shape.into())?;
+    if (0..shape.len()).any(|along| are_stacked(shape, &regions, along)) {
+        return Ok(());
+    }
     let unread = |region| Chunk::new(region, || Err(invalid!("only the chunk's place is known")));
     let chunks = regions.into_iter().map(unread).collect();
-    Joined::new(name, DType::UInt8, Layout::row_major(shape.into())?, chunks).map(drop)
+    Joined::new(name, DType::UInt8, layout, chunks).map(drop)
+}
+
+/// Whether the boxes cut the shape along one dimension, in order. Most do, and it is quick to see.
+fn are_stacked(shape: &[usize], regions: &[Vec<Range<usize>>], along: usize) -> bool {
+    let follow = |reached: usize, region: &Vec<Range<usize>>| {
+        let fits = |(dimension, range): (usize, &Range<usize>)| match dimension == along {
+            true => range.start == reached && range.end >= reached,
+            false => *range == (0..shape[dimension]),
+        };
+        let is_next = region.len() == shape.len() && region.iter().enumerate().all(fits);
+        is_next.then(|| region[along].end)
+    };
+    regions.iter().try_fold(0, follow) == Some(shape[along])
 }

@@ -12,15 +12,16 @@ use tensorkeep_store::Location;
 use tensorkeep_store::publish::{self, Publication};
 
 use super::delta::DESCRIPTOR;
-use super::encoding::{self, ItemTransform};
+use super::encoding::{EncodedFile, ItemTransform};
 use super::files::{DcpFiles, METADATA, deltas_name, items_name, rank_metadata_name};
 use super::metadata::Place;
 use super::seal::sealed;
+use super::small_items::{NewItem, SmallItems};
 use crate::output::{Draft, Sequence};
 use crate::{Contents, ErrorKind, Progress, Result, torch};
 
 /// Items up to this size come first in their file, so that a reader gets them in one request.
-const SMALL_ITEM: u64 = 16 << 10;
+pub(super) const SMALL_ITEM: u64 = 16 << 10;
 
 /// The item that holds the value `root`.
 pub fn draft_item(mut contents: Contents, root: Id, cast: Option<DType>) -> Result<Sequence> {
@@ -28,6 +29,34 @@ pub fn draft_item(mut contents: Contents, root: Id, cast: Option<DType>) -> Resu
         contents.spare_counters();
     }
     torch::draft_with_block_crcs(contents, root, cast)
+}
+
+/// A rank's items in the order of their file.
+struct Arranged {
+    first: Vec<Sequence>,
+    small: Arc<SmallItems>,
+    last: Vec<Sequence>,
+}
+
+impl Arranged {
+    /// Also gives the position that each had among `items`.
+    fn new(items: Vec<impl Into<NewItem>>) -> (Vec<usize>, Self) {
+        let [mut first, mut last]: [(Vec<_>, Vec<_>); 2] = Default::default();
+        let mut small = (Vec::new(), Vec::new());
+        for (number, item) in items.into_iter().enumerate() {
+            match item.into() {
+                NewItem::Small(item) => small.extend([(number, item)]),
+                NewItem::Zip(zip) if zip.size() <= SMALL_ITEM => first.extend([(number, zip)]),
+                NewItem::Zip(zip) => last.extend([(number, zip)]),
+            }
+        }
+        let arranged = Self {
+            first: first.1,
+            small: SmallItems::new(small.1),
+            last: last.1,
+        };
+        ([first.0, small.0, last.0].concat(), arranged)
+    }
 }
 
 /// One rank's share of a save. Dropping it removes its file, unless that is committed or handed over.
@@ -57,7 +86,7 @@ impl RankSave {
     pub fn write(
         &mut self,
         rank: usize,
-        items: Vec<Sequence>,
+        items: Vec<impl Into<NewItem>>,
         transform: Option<&ItemTransform>,
         progress: &Progress,
     ) -> Result<Vec<Place>> {
@@ -65,9 +94,7 @@ impl RankSave {
             return Ok(Vec::new());
         }
         let file = items_name(rank, self.publication.tag());
-        let mut numbered: Vec<_> = items.into_iter().enumerate().collect();
-        numbered.sort_by_key(|(_, item)| item.size() > SMALL_ITEM);
-        let (numbers, items): (Vec<_>, Vec<_>) = numbered.into_iter().unzip();
+        let (numbers, items) = Arranged::new(items);
         let ranges = match transform {
             None => self.write_plain(&file, items, progress)?,
             Some(transform) => self.write_transformed(&file, &items, transform, progress)?,
@@ -107,29 +134,43 @@ impl RankSave {
     fn write_plain(
         &mut self,
         name: &str,
-        items: Vec<Sequence>,
+        items: Arranged,
         progress: &Progress,
     ) -> Result<Vec<Range<u64>>> {
-        let mut file = Sequence::default();
-        let append = |item| file.append(item)..file.size();
-        let ranges = items.into_iter().map(append).collect();
+        let (mut file, mut ranges) = (Sequence::default(), Vec::new());
+        let append = |file: &mut Sequence, zip| file.append(zip)..file.size();
+        ranges.extend(items.first.into_iter().map(|zip| append(&mut file, zip)));
+        if !items.small.ranges().is_empty() {
+            let start = file.append(items.small.sequence()?);
+            let small = items.small.ranges().iter();
+            ranges.extend(small.map(|range| start + range.start..start + range.end));
+        }
+        ranges.extend(items.last.into_iter().map(|zip| append(&mut file, zip)));
         progress.expect(file.work());
-        self.publication
-            .write(name, None, |sink| file.write(sink, progress))?;
+        self.publication.write(name, None, |sink| {
+            items.small.checked(|| file.write(sink, progress))
+        })?;
         Ok(ranges)
     }
 
     fn write_transformed(
         &mut self,
         name: &str,
-        items: &[Sequence],
+        items: &Arranged,
         transform: &ItemTransform,
         progress: &Progress,
     ) -> Result<Vec<Range<u64>>> {
-        progress.expect(items.iter().map(Draft::work).sum());
+        let small = items.small.ranges().iter().map(|it| it.end - it.start);
+        let others = items.first.iter().chain(&items.last).map(Draft::work);
+        progress.expect(small.chain(others).sum());
         let ranges = RefCell::default();
         self.publication.write(name, None, |sink| {
-            ranges.replace(encoding::write(items, &transform.codec, sink, progress)?);
+            let mut file = EncodedFile::new(&transform.codec, sink, progress);
+            items.first.iter().try_for_each(|zip| file.add(zip))?;
+            let mut small = items.small.zips();
+            (items.small).checked(|| small.try_for_each(|zip| file.add_bytes(&zip?)))?;
+            items.last.iter().try_for_each(|zip| file.add(zip))?;
+            ranges.replace(file.finish()?);
             Ok(())
         })?;
         Ok(ranges.into_inner())

@@ -5,10 +5,12 @@ use std::collections::HashSet;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
-use tensorkeep_formats::dcp::{self, Encode, ItemCodec, ItemTransform, RankSave};
+use pyo3::types::{PyBytes, PyList, PyTuple};
+use tensorkeep_formats::dcp::{
+    self, DenseItems, Described, Encode, ItemCodec, ItemTransform, NewItem, RankSave,
+};
 use tensorkeep_formats::output::{self, Draft, Order, Piece, Sequence, Sink};
-use tensorkeep_formats::{Result, Tensor};
+use tensorkeep_formats::{Entry, Result, Tensor};
 use tensorkeep_kernels::DType;
 
 use super::ItemPlace;
@@ -17,6 +19,7 @@ use crate::checkpoint::delta::DeltaBase;
 use crate::checkpoint::draft::{self, collect_contents};
 use crate::checkpoint::error::{detached, unsavable};
 use crate::checkpoint::file_object::{WriteFunction, attached};
+use crate::checkpoint::from_python::collect;
 use crate::checkpoint::location::Location;
 use crate::checkpoint::run::SnapshotArena;
 use crate::checkpoint::view::TensorView;
@@ -57,16 +60,68 @@ impl ItemDraft {
         pieces.first().map(|piece| (**piece).clone())
     }
 
-    /// Its tensors must be held from now until the zip is written.
-    fn into_zip(mut self) -> Result<Sequence> {
+    /// Its tensors must be held from now until the item is written.
+    fn into_item(mut self, dense: &mut DenseItems) -> Result<NewItem> {
         if let Some(values) = self.values() {
-            return dcp::draft_values(values);
+            return dense.draft(dcp::row_major(values)?.into(), None);
         }
         match self.embedded {
-            Some(mut file) => dcp::draft_embedded(&mut *file),
-            None => Ok(self.zip),
+            Some(mut file) => dcp::draft_embedded(&mut *file).map(NewItem::Zip),
+            None => Ok(self.zip.into()),
         }
     }
+}
+
+/// What Python gives as an item. A view needs no draft, which saves much where there are many.
+enum Content {
+    View(Entry),
+    Draft(ItemDraft),
+}
+
+impl Content {
+    /// Uses a draft up.
+    fn take(value: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if let Ok(view) = value.cast::<TensorView>() {
+            return Ok(Self::View(view.get().0.clone()));
+        }
+        let mut draft = value.cast::<ItemDraft>()?.try_borrow_mut()?;
+        Ok(Self::Draft(std::mem::take(&mut *draft)))
+    }
+
+    fn tensors_mut(&mut self) -> Vec<&mut Tensor> {
+        match self {
+            Self::View(entry) => vec![&mut entry.tensor],
+            Self::Draft(draft) => draft.content().tensors_mut(),
+        }
+    }
+}
+
+/// A value of a tree that one rank saves: an item, or a wrapper subclass with an item per chunk.
+fn take_value(
+    value: &Bound<'_, PyAny>,
+    cast: Option<DType>,
+    items: &mut Vec<Content>,
+) -> PyResult<Described> {
+    type Chunk<'py> = (Vec<usize>, Vec<usize>, Bound<'py, PyAny>);
+    if value.is_instance_of::<PyTuple>() {
+        let (dtype, shape, chunks): (Bound<'_, PyAny>, Vec<usize>, Vec<Chunk<'_>>) =
+            value.extract()?;
+        let mut boxes = Vec::new();
+        for (offsets, sizes, item) in chunks {
+            boxes.push((offsets.into(), sizes.into()));
+            items.push(Content::take(&item)?);
+        }
+        return Ok(Described::Chunks(dtype::from_python(&dtype)?, shape.into(), boxes));
+    }
+    let item = Content::take(value)?;
+    let described = match &item {
+        Content::View(entry) => {
+            Described::Whole(entry.dtype_after(cast), entry.tensor.layout().shape().into())
+        }
+        Content::Draft(_) => Described::Object,
+    };
+    items.push(item);
+    Ok(described)
 }
 
 #[pymethods]
@@ -237,6 +292,34 @@ fn row_of(place: dcp::Place) -> ItemPlace {
     (place.file, place.offset, place.length, place.transforms)
 }
 
+impl DcpSave {
+    /// `cast` applies to the items that are views.
+    fn write_items(
+        &mut self,
+        py: Python<'_>,
+        rank: usize,
+        (mut items, cast): (Vec<Content>, Option<DType>),
+        transform: Option<(String, Codec<'_>)>,
+        progress: &Progress,
+    ) -> PyResult<Vec<dcp::Place>> {
+        let save = self.0.as_mut().ok_or_else(ended)?;
+        let transform = transform.map(|(descriptor, codec)| ItemTransform {
+            descriptor,
+            codec: codec.into(),
+        });
+        let _hold = Hold::tensors(py, items.iter_mut().flat_map(Content::tensors_mut))?;
+        detached(py, || {
+            let mut dense = DenseItems::default();
+            let items = items.into_iter().map(|item| match item {
+                Content::View(entry) => dense.draft(entry, cast),
+                Content::Draft(draft) => draft.into_item(&mut dense),
+            });
+            let items = items.collect::<Result<Vec<_>>>()?;
+            save.write(rank, items, transform.as_ref(), &progress.0)
+        })
+    }
+}
+
 fn ended() -> PyErr {
     PyValueError::new_err("the save is over")
 }
@@ -276,29 +359,41 @@ impl DcpSave {
         &mut self,
         py: Python<'_>,
         rank: usize,
-        items: Vec<PyRefMut<'_, ItemDraft>>,
+        items: Vec<Bound<'_, PyAny>>,
         transform: Option<(String, Codec<'_>)>,
         progress: &Progress,
     ) -> PyResult<Vec<ItemPlace>> {
-        let save = self.0.as_mut().ok_or_else(ended)?;
-        let take = |mut item: PyRefMut<'_, ItemDraft>| std::mem::take(&mut *item);
-        let mut items: Vec<_> = items.into_iter().map(take).collect();
-        let transform = transform.map(|(descriptor, codec)| ItemTransform {
-            descriptor,
-            codec: codec.into(),
-        });
-        let tensors = items.iter_mut().flat_map(|it| it.content().tensors_mut());
-        let _hold = Hold::tensors(py, tensors)?;
-        let places = detached(py, || {
-            let zips = items.into_iter().map(ItemDraft::into_zip);
-            save.write(
-                rank,
-                zips.collect::<Result<_>>()?,
-                transform.as_ref(),
-                &progress.0,
-            )
-        })?;
+        let items = items.iter().map(Content::take).collect::<PyResult<_>>()?;
+        let places = self.write_items(py, rank, (items, None), transform, progress)?;
         Ok(places.into_iter().map(row_of).collect())
+    }
+
+    /// Writes and commits a whole checkpoint, and empties `values` as it goes.
+    ///
+    /// `fields` has the attributes of the metadata other than its two tables. The keys of its
+    /// `planner_data` name the values.
+    fn commit_values(
+        &mut self,
+        values: &Bound<'_, PyList>,
+        cast: Option<&Bound<'_, PyAny>>,
+        fields: &Bound<'_, PyAny>,
+        reducer: &Bound<'_, PyAny>,
+        transform: Option<(String, Codec<'_>)>,
+        progress: &Progress,
+    ) -> PyResult<()> {
+        let (py, cast) = (values.py(), cast.map(dtype::from_python).transpose()?);
+        let mut items = Vec::with_capacity(values.len());
+        let described = values.iter().map(|it| take_value(&it, cast, &mut items));
+        let described = described.collect::<PyResult<Vec<_>>>()?;
+        values.del_slice(0, values.len())?;
+        let places = self.write_items(py, 0, (items, cast), transform, progress)?;
+        let files = places.iter().take(1).map(|it| it.file.clone()).collect();
+        let (contents, fields) = collect(fields, reducer)?;
+        let save = self.0.take().ok_or_else(ended)?;
+        detached(py, || {
+            let pickled = dcp::pickled_metadata(contents.graph, fields, &described, places)?;
+            save.commit(&pickled, &files)
+        })
     }
 
     /// Writes the rank's file of deltas. Each chunk is a name, offsets and an item from `of_view`.
