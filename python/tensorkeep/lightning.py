@@ -12,10 +12,10 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import tensorkeep.torch
-from tensorkeep._native import Location, SnapshotArena
+from tensorkeep._native import Location
 from tensorkeep._operations.locations import Path, StorageOptions, locate
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling.code_survey import CodeRecorder
@@ -23,6 +23,7 @@ from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._remote.options import checked
 from tensorkeep._training import pending_mark
 from tensorkeep._training.background import BackgroundSaver, Saved, Write, prepare_file
+from tensorkeep._training.copier import Copier, checked_mode, settle
 from tensorkeep._training.resumable import ResumeCheck
 from tensorkeep._transforms.encoding import reconcile
 from tensorkeep.data._state import end_epoch
@@ -49,6 +50,8 @@ class CheckpointIO(_Plugin):
     transforms, key: write `.tk` files through them, encrypted with the key.
     registry, trusted: as for `tensorkeep.open`.
     asynchronous: a save returns once the tensors are copied. The next call raises its failure.
+    snapshot: as for `Checkpointer`, in place of `asynchronous`, which stands for "copy". With
+        "overlap" the tensors are copied during the next forward and backward pass.
     storage_options: the credentials and settings for paths that are URLs.
     """
 
@@ -57,6 +60,7 @@ class CheckpointIO(_Plugin):
         *,
         transforms: Sequence[Any] = (),
         asynchronous: bool = False,
+        snapshot: Literal["copy", "overlap", "none"] | None = None,
         key: bytes | None = None,
         registry: Any = None,
         trusted: Trusted = (),
@@ -64,7 +68,10 @@ class CheckpointIO(_Plugin):
     ) -> None:
         self._storage_options = checked(storage_options)
         self._transforms, self._access = reconcile(transforms, key, registry)
-        self._asynchronous = asynchronous
+        if asynchronous and snapshot == "none":
+            raise ValueError("an asynchronous save needs a snapshot, so it cannot be 'none'")
+        self._asynchronous = asynchronous if snapshot is None else checked_mode(snapshot) != "none"
+        self._overlaps = snapshot == "overlap"
         self._trusted = Trust.of(trusted)
         for fabric in filter(sys.modules.get, _FABRICS):
             sys.modules[f"{fabric}.plugins"].CheckpointIO.register(type(self))
@@ -94,7 +101,12 @@ class CheckpointIO(_Plugin):
         else:
             with mark:
                 prepare = functools.partial(_prepare, saver, checkpoint, target, mark)
-                self._saver.save(prepare, copies=True, on_failure=functools.partial(_log, target))
+                self._saver.save(
+                    prepare,
+                    copies=True,
+                    overlaps=self._overlaps,
+                    on_failure=functools.partial(_log, target),
+                )
         self._resume_check.warn_of_refusals(reducer, self._trusted.with_safe_globals())
         self._resume_check.warn_of_datasets(reducer)
 
@@ -124,6 +136,7 @@ class CheckpointIO(_Plugin):
         self._own_saver().wait()
 
     def teardown(self) -> None:
+        """Waits for the pending save, and frees the memory of its snapshot."""
         self._own_saver().close()
 
     def _own_saver(self) -> BackgroundSaver:
@@ -154,10 +167,11 @@ def _end_spent_passes(checkpoint: Any) -> None:
 
 
 def _prepare(
-    saver: Saver, checkpoint: Any, target: Location, mark: ExitStack, arena: SnapshotArena | None
+    saver: Saver, checkpoint: Any, target: Location, mark: ExitStack, copier: Copier | None
 ) -> Write:
     """The write takes over the mark, which others wait on until the file is there."""
-    write, held = prepare_file(saver, checkpoint, target, arena), mark.pop_all()
+    settle()
+    write, held = prepare_file(saver, checkpoint, target, copier), mark.pop_all()
 
     def write_and_unmark() -> Saved:
         with held:

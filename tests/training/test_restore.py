@@ -81,6 +81,7 @@ class Precise(torch.optim.SGD):
 
 
 @pytest.mark.parametrize("kind", [Precise, torch.optim.NAdam, torch.optim.AdamW])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_optimizer_state_keeps_its_dtype_unless_the_model_has_another(place, kind):
     def make(dtype):
         model = nn.Linear(2, 2, dtype=dtype)

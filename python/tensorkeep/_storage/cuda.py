@@ -10,7 +10,8 @@ from tensorkeep import _native
 from tensorkeep._dtypes import torch_dtype
 from tensorkeep._native import TypedStorage, UntypedStorage
 
-_DLPACK_CUDA = 2
+# DLPack's device types for ordinary and for managed CUDA memory.
+_DLPACK_CUDA = (2, 13)
 _LEGACY_STREAM = 1
 
 
@@ -79,7 +80,7 @@ def _is_jax(value: Any) -> bool:
 def _exports_cuda(value: Any) -> bool:
     try:
         return hasattr(type(value), "__dlpack_device__") and (
-            value.__dlpack_device__()[0] == _DLPACK_CUDA
+            value.__dlpack_device__()[0] in _DLPACK_CUDA
         )
     except BufferError:
         # It lies on several devices, or on one that DLPack does not know.
@@ -89,12 +90,14 @@ def _exports_cuda(value: Any) -> bool:
 def is_foreign(value: Any) -> bool:
     """Whether it is a CUDA array that we know only through DLPack, such as CuPy's.
 
-    JAX's are not: they are immutable, so they are replaced and never filled.
+    JAX's are not: they are immutable, so they are replaced and never filled. Nor is a NumPy
+    view of managed memory, which the host reaches.
     """
     torch = sys.modules.get("torch")
     return (
         not isinstance(value, _native._StorageBase)
         and not (torch and isinstance(value, torch.Tensor))
+        and not isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
         and not _is_jax(value)
         and _exports_cuda(value)
     )

@@ -31,8 +31,11 @@ def _is_over(state: int) -> bool:
     if state > 0:
         try:
             os.kill(state, 0)
-        except OSError:
+        except ProcessLookupError:
             return True
+        except OSError:
+            # We may not signal another user's process, which is alive all the same.
+            return False
     return state == _RETURNED
 
 

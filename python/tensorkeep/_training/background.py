@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -11,8 +12,9 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tensorkeep import _forks, _native
-from tensorkeep._native import Draft, Location, SnapshotArena
+from tensorkeep._native import Draft, Location
 from tensorkeep._operations.saving import Saver
+from tensorkeep._training.copier import Copier, settle
 from tensorkeep.metrics._library import (
     is_wanted,
     report,
@@ -33,27 +35,23 @@ class Saved(NamedTuple):
 
 
 Write = Callable[[], Saved]
-# Given an arena, it copies the state there. Given None, its `Write` reads the live state.
-Prepare = Callable[[SnapshotArena | None], Write]
+# Given a copier, it copies the state, and its `Write` first finishes that copy. Given None, its
+# `Write` reads the live state.
+Prepare = Callable[[Copier | None], Write]
 
 
-def prepare_file(
-    saver: Saver,
-    tree: Any,
-    target: Location,
-    arena: SnapshotArena | None,
-    obsolete: Callable[[], list[str]] = list,
-) -> Write:
-    """The save of one file. `obsolete` names the files beside it that are then to be removed."""
+def prepare_file(saver: Saver, tree: Any, target: Location, copier: Copier | None) -> Write:
+    """The save of one file."""
     with saver.naming_errors():
         draft = saver.draft(tree)
-        if arena is not None:
-            arena.snapshot(draft)
+        if copier is not None:
+            copier.copy(lambda arena, kept: arena.snapshot(draft, kept), tree)
 
     def write() -> Saved:
         with saver.naming_errors():
-            is_encoded = saver.format == "tk"
-            return commit_file(draft, target, obsolete(), arena is None, is_encoded=is_encoded)
+            if copier is not None:
+                copier.finish()
+            return commit_file(draft, target, [], copier is None, is_encoded=saver.format == "tk")
 
     return write
 
@@ -71,11 +69,24 @@ def commit_file(
     return Saved(str(target), progress.done, stored, leftovers)
 
 
+class _BackgroundFuture(Future[str]):
+    """Background work keeps to a few threads, unless someone is waiting for it."""
+
+    def result(self, timeout: float | None = None) -> str:
+        path: str = _native.call_hurrying(functools.partial(super().result, timeout))
+        return path
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error: BaseException | None
+        error = _native.call_hurrying(functools.partial(super().exception, timeout))
+        return error
+
+
 class BackgroundSaver:
     """Runs one write at a time, reuses the memory of the copy, and lets no failure go unseen."""
 
     def __init__(self) -> None:
-        self._arena: SnapshotArena | None = None
+        self._copier = Copier()
         self._pending: Future[str] | None = None
         self._writing_thread: int | None = None
         self._turn = _forks.ProcessLock()
@@ -88,7 +99,12 @@ class BackgroundSaver:
         return _forks.generation() != self._generation
 
     def save(
-        self, prepare: Prepare, *, copies: bool, on_failure: Callable[[Exception], None]
+        self,
+        prepare: Prepare,
+        *,
+        copies: bool,
+        on_failure: Callable[[Exception], None],
+        overlaps: bool = False,
     ) -> Future[str]:
         """Waits for the save before, and starts this one. Unless it `copies`, it finishes too."""
         called = time.monotonic()
@@ -99,9 +115,8 @@ class BackgroundSaver:
                 self.wait()
                 start = time.monotonic()
                 if copies and not was_saving:
-                    self._arena = self._arena or SnapshotArena()
-                    write = prepare(self._arena)
-                    future = self._start(lambda: _reported(write, start, on_failure))
+                    self._copier.begin(overlaps)
+                    future = self._start_copied(prepare, start, on_failure)
                 else:
                     future = Future()
                     future.set_result(_reported(prepare(None), start, on_failure))
@@ -111,25 +126,39 @@ class BackgroundSaver:
             report_since("save.stall.ms", called)
         return future
 
+    def _start_copied(
+        self, prepare: Prepare, start: float, on_failure: Callable[[Exception], None]
+    ) -> Future[str]:
+        write = prepare(copier := self._copier)
+
+        def write_and_warn() -> str:
+            path = _reported(write, start, on_failure)
+            copier.warn_of_overflow()
+            return path
+
+        return self._start(write_and_warn)
+
     def afterwards(self, work: Callable[[], None]) -> None:
         """Does `work` in the background, once the pending save has succeeded."""
         earlier = self._pending
 
         def run() -> str:
-            path = "" if earlier is None else earlier.result()
+            # Nobody is waiting for this thread, so it does not hurry the save.
+            path = "" if earlier is None else Future.result(earlier)
             work()
             return path
 
         self._start(run)
 
     def _start(self, write: Callable[[], str]) -> Future[str]:
-        future: Future[str] = Future()
+        future = _BackgroundFuture()
         future.set_running_or_notify_cancel()
 
         def run() -> None:
             self._writing_thread = threading.get_ident()
             # A loader's worker may be forked at any moment, and must hold none of our files.
             _native.keep_reads_private(True)
+            _native.set_background(True)
             try:
                 path = write()
             except BaseException as error:
@@ -139,6 +168,7 @@ class BackgroundSaver:
                 self._writing_thread = None
                 future.set_result(path)
             finally:
+                _native.set_background(False)
                 _native.keep_reads_private(False)
 
         try:
@@ -161,6 +191,7 @@ class BackgroundSaver:
         error = pending.exception()
         if self._pending is pending:
             self._pending = None
+        settle()
         if error is not None:
             raise error
 
@@ -169,7 +200,9 @@ class BackgroundSaver:
         try:
             self.wait()
         finally:
-            self._arena = None
+            self._copier = Copier()
+            if not self.is_inherited:
+                settle()
 
 
 def _reported(write: Write, start: float, on_failure: Callable[[Exception], None]) -> str:

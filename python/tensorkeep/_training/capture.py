@@ -87,6 +87,11 @@ def split(state: Mapping[Any, Any]) -> tuple[list[Any], list[Any]]:
     return objects, values
 
 
+def objects_in(state: Mapping[Any, Any]) -> list[Any]:
+    """The stateful objects in the state."""
+    return split(state)[0]
+
+
 def states_of(objects: list[Any]) -> list[Any]:
     """What the objects would save, as far as asking them changes nothing."""
     states = []

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from tensorkeep._errors import warn
 from tensorkeep._forks import ProcessLock
-from tensorkeep._native import SnapshotArena
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.locations import Path, StorageOptions, locate
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._training import capture, fallback, restoring, step_folders
 from tensorkeep._training.background import BackgroundSaver, Write
+from tensorkeep._training.copier import Copier, checked_mode, settle
 from tensorkeep._training.following import Follower, Restored
 from tensorkeep._training.lineage import Lineage
 from tensorkeep._training.ranks import Ranks, is_in_group
@@ -41,8 +41,9 @@ class Checkpointer:
     keep_best: also keep this many steps with the best `score`.
     best: whether the lowest ("min") or the highest ("max") score is the best.
     full_every: of this many saves, one is whole and the others are deltas of the step before.
-    snapshot: with "copy", `save` returns once the state is copied. With "none" it holds no copy,
-        and returns once the state is written.
+    snapshot: with "copy", `save` returns once the state is copied. With "overlap" it returns
+        sooner, and torch's tensors are copied during the next forward and backward pass. With
+        "none" it holds no copy, and returns once the state is written.
     transforms, key: write `.tk` files through the transforms, encrypted with the key.
     registry, trusted: as for `tensorkeep.open`.
     handle_sigterm: SIGTERM sets `stop_requested` instead of ending the process.
@@ -63,7 +64,7 @@ class Checkpointer:
         keep_best: int = 0,
         best: Literal["min", "max"] = "min",
         full_every: int | None = None,
-        snapshot: Literal["copy", "none"] = "copy",
+        snapshot: Literal["copy", "overlap", "none"] = "copy",
         transforms: Sequence[Any] = (),
         key: bytes | None = None,
         registry: Any = None,
@@ -73,10 +74,8 @@ class Checkpointer:
         distributed: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
-        if snapshot not in ("copy", "none"):
-            raise ValueError(f"snapshot must be 'copy' or 'none', not {snapshot!r}")
+        self._snapshot = checked_mode(snapshot)
         self._run = Run(locate(directory, storage_options, absolute=True))
-        self._copies = snapshot == "copy"
         transforms, self._access = reconcile(transforms, key, registry)
         self._trust = LiveTrust(Trust.of(trusted))
         read_metadata = functools.partial(_metadata, self._run, self._access)
@@ -146,18 +145,22 @@ class Checkpointer:
             new = NewStep(step, state, metadata, cast)
             prepared: list[Prepared] = []
 
-            def prepare(arena: SnapshotArena | None) -> Write:
+            def prepare(copier: Copier | None) -> Write:
+                settle()
                 self._warn_of_later_steps(step)
                 if ranks.is_group:
-                    prepared.append(self._steps.prepare_folder(new, arena, ranks))
+                    prepared.append(self._steps.prepare_folder(new, copier, ranks))
                 else:
-                    prepared.append(self._steps.prepare_file(new, arena))
+                    prepared.append(self._steps.prepare_file(new, copier))
                 return prepared[0].write
 
             note = f"The checkpoint of step {step} was not saved."
             with watching_overflow(cast, lambda: prepared[0].values()):
                 future = self._saver.save(
-                    prepare, copies=self._copies, on_failure=lambda error: error.add_note(note)
+                    prepare,
+                    copies=self._snapshot != "none",
+                    overlaps=self._snapshot == "overlap",
+                    on_failure=lambda error: error.add_note(note),
                 )
             self._trust.check_resume(state, prepared[0].code)
         return future
@@ -259,6 +262,7 @@ class Checkpointer:
                     generators=generators,
                     step=found.number,
                     patches=patches and not found.name.endswith(".pt"),
+                    in_torch_memory=self._snapshot == "overlap",
                     **options,
                 )
 

@@ -7,25 +7,26 @@ from typing import Any
 
 from tensorkeep._distributed.writer import Writer
 from tensorkeep._forks import without_collection
-from tensorkeep._native import Location, SnapshotArena, TensorView, dtype
+from tensorkeep._native import Location, TensorView, dtype
 from tensorkeep._training import step_writing
+from tensorkeep._training.copier import Copier
 from tensorkeep._training.job_deltas import Deltas
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.snapshot import Snapshot
 
 
 def take_snapshot(
-    state: Mapping[Any, Any], arena: SnapshotArena | None, cast: dtype | None = None
+    state: Mapping[Any, Any], copier: Copier | None, cast: dtype | None = None
 ) -> tuple[Snapshot, dict[str, TensorView]]:
-    """Copies the state's tensors into the arena. Without one, they are read as they are written.
+    """Copies the state's tensors. Without a copier, they are read as they are written.
 
     It also gives the live dense tensors, by name.
     """
     with without_collection():
         snapshot = Snapshot(state, cast)
         live_views = snapshot.views()
-        if arena is not None:
-            snapshot.move_into(arena)
+        if copier is not None:
+            snapshot.copy_with(copier)
     return snapshot, live_views
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Container, Iterator
 from typing import Any
@@ -58,7 +59,10 @@ def load(optimizer: Any, recast: Container[int], saved: dict[str, Any]) -> None:
     ]
     for parameter, index in kept:
         state[index] = names.fold(state[index], None, functools.partial(_shielded, parameter.dtype))
-    optimizer.load_state_dict({**saved, "state": state})
+    # Unless it is told to cast, torch 2.16 takes a shield for a cast that it should warn of.
+    policy = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+    with policy(False):
+        optimizer.load_state_dict({**saved, "state": state})
     for parameter, index in kept:
         names.fold(saved["state"][index], optimizer.state[parameter], _without_casts)
 

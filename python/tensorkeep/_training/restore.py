@@ -48,7 +48,8 @@ class Restoration:
     Of the `Unread` tensors in `saved`, it loads those that become new values and verifies those
     that `apply` will read into live memory. `own_states` has the state dicts that are known, by
     their owners' ids. Entries in `left_out` stay as they are. With `patches`, live memory that
-    holds the base of a delta is patched, and the base is not read for it.
+    holds the base of a delta is patched, and the base is not read for it. With `in_torch_memory`,
+    torch allocates an optimizer's new state, so that a save can overlap its copy.
     """
 
     def __init__(
@@ -59,7 +60,9 @@ class Restoration:
         own_states: Mapping[int, Any] | None = None,
         left_out: Container[Any] = (),
         patches: bool = False,
+        in_torch_memory: bool = False,
     ) -> None:
+        self._in_torch_memory = in_torch_memory
         self._changes: list[_Change] = []
         self._faults: list[str] = []
         self._strict = strict
@@ -256,7 +259,9 @@ class Restoration:
             self._faults.append(f"{name!r} has groups of {theirs} parameters, not of {ours}")
 
         def choose() -> Handover:
-            return stand_ins.for_optimizer(optimizer, saved, self._recast, self._taken_storages)
+            return stand_ins.for_optimizer(
+                optimizer, saved, self._recast, self._taken_storages, self._in_torch_memory
+            )
 
         self._changes.append(
             _Change(functools.partial(optimizers.load, optimizer, self._recast), saved)

@@ -77,12 +77,13 @@ def prepare(
     generators: bool,
     step: int | None = None,
     patches: bool = False,
+    in_torch_memory: bool = False,
     **options: Any,
 ) -> Plan:
     """Reads and checks the step. It neither communicates nor changes the state.
 
     `step` names it in a warning. With `patches`, tensors that hold a delta's base are patched.
-    `options` are those of `Checkpoint`.
+    `in_torch_memory` is as for `Restoration`, and `options` are those of `Checkpoint`.
     """
     name = str(source)
     try:
@@ -104,7 +105,9 @@ def prepare(
         if sys.modules.get("jax"):
             fitting = Fitting(state, entries, strict, options.get("trusted", ()))
             entries = fitting.entries
-        restoration = Restoration(state, entries, strict, own_states, contents.left_out, patches)
+        restoration = Restoration(
+            state, entries, strict, own_states, contents.left_out, patches, in_torch_memory
+        )
     except CheckpointError as error:
         error.file = error.file or name
         report_if_checksum(error)

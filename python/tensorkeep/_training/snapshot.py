@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tensorkeep._distributed.writer import holds_object
 from tensorkeep._errors import UnsavableValueError
 from tensorkeep._frameworks import views
-from tensorkeep._native import Draft, ItemDraft, SnapshotArena, TensorView, dtype
+from tensorkeep._native import Draft, ItemDraft, LateCopies, SnapshotArena, TensorView, dtype
 from tensorkeep._operations.dcp_structure import KeyPath, Notes, dotted
 from tensorkeep._operations.subclasses import is_wrapper
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._training import capture, live, step_folders
 from tensorkeep._training.capture import OWN_ENTRY
+from tensorkeep._training.copier import Copier
 from tensorkeep._training.shard_regions import shard_region
 from tensorkeep._values import names
 
@@ -69,7 +70,7 @@ class Piece(NamedTuple):
 
 
 class Snapshot:
-    """Its pieces refer to the live tensors until it is moved into an arena."""
+    """Its pieces refer to the live tensors until they are copied."""
 
     def __init__(self, state: Mapping[Any, Any], cast: dtype | None = None) -> None:
         self.cast = cast
@@ -88,21 +89,29 @@ class Snapshot:
             for (key, value), step in zip(tree.items(), _steps(tree), strict=True)
         }
         self._add_file(step_folders.INDEX, index)
+        self._live: Any = tree, functools.partial(capture.objects_in, state)
 
     def views(self) -> dict[str, TensorView]:
         """The dense tensors, by name."""
         chunks = ((name, it.data) for name, it in self.pieces.items() if type(it.data) is Chunk)
         return {name: it.content for name, it in chunks if type(it.content) is TensorView}
 
-    def move_into(self, arena: SnapshotArena) -> None:
+    def copy_with(self, copier: Copier) -> None:
         """Copies the tensors, after which the live state may change."""
         tensors = {name: it for name, it in self.pieces.items() if isinstance(it.data, Chunk)}
         dense = self.views()
         items = [piece.data.content for name, piece in tensors.items() if name not in dense]
-        copies = arena.snapshot_items(list(dense.values()), items, self.cast)
-        for name, view in zip(dense, copies, strict=True):
-            piece = tensors[name]
-            self.pieces[name] = piece._replace(data=piece.data._replace(content=view))
+        copier.arenas["items"].snapshot_items([], items)
+
+        def take(arena: SnapshotArena, kept: list[Any]) -> LateCopies | None:
+            copies, late = arena.snapshot_views(list(dense.values()), self.cast, kept)
+            for name, view in zip(dense, copies, strict=True):
+                piece = tensors[name]
+                self.pieces[name] = piece._replace(data=piece.data._replace(content=view))
+            return late
+
+        (tree, owners), self._live = self._live, None
+        copier.copy(take, tree, owners, self.cast)
 
     def _add_entry(self, step: str | int, value: Any, source: Any) -> dict[str, Any]:
         tensors_before = len(self._tensor_names)

@@ -172,11 +172,16 @@ def _substituted(saved: Any, template: Any, choose: Callable[[Unread, Any], Any]
 
 
 def for_optimizer(
-    optimizer: Any, saved: dict[str, Any], recast: Container[int], taken: Container[int | None]
+    optimizer: Any,
+    saved: dict[str, Any],
+    recast: Container[int],
+    taken: Container[int | None],
+    in_torch_memory: bool,
 ) -> Handover:
     """Reuses the optimizer's state tensors. State that is shared, here or in the file, is new.
 
     `recast` is as for `optimizers.load`, and `taken` has the storages of the other live tensors.
+    With `in_torch_memory`, torch allocates the new tensors that have their parameter's shape.
     """
     if not optimizers.loads_as_torch_does(optimizer) or not members(saved.get("state")):
         return Handover(saved, [], [])
@@ -192,7 +197,9 @@ def for_optimizer(
         dtype, device = parameter.dtype if follows else tensor.dtype, parameter.device
         is_reusable = id(live) in reusable and (live.dtype, live.device) == (dtype, device)
         if not (is_reusable and can_fill(live, tensor, may_cast=True)):
-            is_ready_as_loaded = device.type == "cpu" and dtype == tensor.dtype
+            is_ready_as_loaded = (
+                device.type == "cpu" and dtype == tensor.dtype and not in_torch_memory
+            )
             if is_ready_as_loaded or not can_fill(parameter, tensor, may_cast=True):
                 return tensor
             live = torch.empty_like(parameter, dtype=dtype)

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 
 from tensorkeep import _native
 from tensorkeep._errors import CheckpointError
-from tensorkeep._native import DeltaBase, NewStepFolder, SnapshotArena, StepDraft
+from tensorkeep._native import Chain, DeltaBase, NewStepFolder, StepDraft
 from tensorkeep._operations.reading import Checkpoint, access_for
 from tensorkeep._operations.saving import Saver, _chain_of
 from tensorkeep._pickling.code_survey import CodeRecorder
 from tensorkeep._training import capture
-from tensorkeep._training.background import Saved, Write, commit_file, prepare_file
+from tensorkeep._training.background import Saved, Write, commit_file
+from tensorkeep._training.copier import Copier
 from tensorkeep._training.damage import Finding, finding_of
 from tensorkeep._training.lineage import Lineage
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.retention import Retention
 from tensorkeep._training.run import Run, Step, step_name
 from tensorkeep._values import flat
+from tensorkeep._values.tensor_loader import naming_errors
 
 
 class NewStep(NamedTuple):
@@ -65,38 +67,39 @@ class StepSaver:
     def whole_name(self, number: int, is_folder: bool) -> str:
         return step_name(number, "" if is_folder else ".tk" if self._transforms else ".pt")
 
-    def prepare_file(self, step: NewStep, arena: SnapshotArena | None) -> Prepared:
+    def prepare_file(self, step: NewStep, copier: Copier | None) -> Prepared:
         """A lone process writes a step as one file."""
-        target = self._run.for_writing / self.whole_name(step.number, False)
-        reducer, transforms = capture.TypeRecorder(), self._transforms
-        saver = Saver(
-            target, transforms=transforms, metadata=step.metadata, dtype=step.cast, reducer=reducer
-        )
+        reducer = capture.TypeRecorder()
+        chain = _chain_of(self._transforms) if self._transforms or self._most_deltas else None
         tree = capture.capture(step.state, reducer)
         number, obsolete = step.number, self._obsolete_after(step)
-        if self._most_deltas:
-            with saver.naming_errors():
-                drafts = [StepDraft(tree, reducer, list(step.metadata.items()), step.cast)]
-                if arena is not None:
-                    drafts[0].move_into(arena)
-        else:
-            write_whole = prepare_file(saver, tree, target, arena, obsolete)
+        with naming_errors(reducer.loaders):
+            drafts = [StepDraft(tree, reducer, list(step.metadata.items()), step.cast)]
+            if copier is not None:
+                owners = functools.partial(capture.objects_in, step.state)
+                copier.copy(drafts[0].move_into, tree, owners, step.cast)
 
         def write() -> Saved:
+            # The next snapshot uses the arena's memory again only if nothing refers to it.
+            draft = drafts.pop()
+            if copier is not None:
+                copier.finish()
             self._release_dependants(number)
-            if not self._most_deltas:
-                return write_whole()
-            with saver.naming_errors():
-                # The next snapshot uses the arena's memory again only if nothing refers to it.
-                return self._write_file(number, drafts.pop(), obsolete, arena is None)
+            with naming_errors(reducer.loaders):
+                return self._write_file(number, draft, chain, obsolete, copier is None)
 
         return Prepared(write, reducer, lambda: flat.leaves(tree))
 
     def _write_file(
-        self, number: int, draft: StepDraft, obsolete: Callable[..., list[str]], is_live: bool
+        self,
+        number: int,
+        draft: StepDraft,
+        chain: Chain | None,
+        obsolete: Callable[..., list[str]],
+        is_live: bool,
     ) -> Saved:
-        folder, chain = self._run.for_writing, _chain_of(self._transforms)
-        if base := self._base_for(number, is_folder=False):
+        folder = self._run.for_writing
+        if chain is not None and (base := self._base_for(number, is_folder=False)):
             try:
                 delta = draft.delta(chain, (self._open(base), base.name, {}))
                 target = folder / step_name(number, ".tk")
@@ -107,14 +110,14 @@ class StepSaver:
         whole, name = draft.whole(chain if is_encoded else None), self.whole_name(number, False)
         return commit_file(whole, folder / name, obsolete(), is_live, is_encoded=is_encoded)
 
-    def prepare_folder(self, step: NewStep, arena: SnapshotArena | None, ranks: Ranks) -> Prepared:
+    def prepare_folder(self, step: NewStep, copier: Copier | None, ranks: Ranks) -> Prepared:
         """The ranks of a group write a step as a folder, which rank 0 begins and commits."""
         from tensorkeep._training import job_deltas, job_steps
 
         number, metadata, obsolete = step.number, step.metadata, self._obsolete_after(step)
         run, task, name = self._run, f"save step {number}", self.whole_name(number, True)
         try:
-            snapshot, live_views = job_steps.take_snapshot(step.state, arena, step.cast)
+            snapshot, live_views = job_steps.take_snapshot(step.state, copier, step.cast)
         except Exception as error:
             # The other ranks are waiting to hear of this save.
             ranks.fail(task, error)
@@ -136,6 +139,12 @@ class StepSaver:
                 else:
                     leftovers.extend(begun[0].commit(obsolete(base)))
 
+            try:
+                if copier is not None:
+                    copier.finish()
+            except Exception as error:
+                snapshot.pieces.clear()
+                ranks.fail(task, error)
             try:
                 unfinished_name, base = ranks.on_first(task, begin)
                 deltas = None

@@ -12,7 +12,6 @@ import functools
 import os
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,8 +19,9 @@ import torch
 
 from tensorkeep import _native
 from tensorkeep._errors import UnsavableValueError
-from tensorkeep._native import Draft, Location, SnapshotArena
+from tensorkeep._native import Draft, Location
 from tensorkeep._operations.saving import Saver
+from tensorkeep._training.copier import Copier, settle
 from tensorkeep.transformers._integrity import OPTIMIZER
 
 _SAFETENSORS_WRITERS = (
@@ -37,7 +37,8 @@ class DeferredWrites:
     """The large files of one save at a time. The memory of their copies is used again."""
 
     def __init__(self) -> None:
-        self._arenas: dict[str, SnapshotArena] = defaultdict(SnapshotArena)
+        self._copier = Copier()
+        self._model: torch.nn.Module | None = None
         self._drafts: dict[str, Draft] = {}
         # Set unless the optimizer's draft still refers to the live state.
         self._is_copied = threading.Event()
@@ -46,13 +47,23 @@ class DeferredWrites:
 
     @contextlib.contextmanager
     def capturing(
-        self, folder: Location, *, weights: bool, quiet_optimizer: torch.optim.Optimizer | None
+        self,
+        folder: Location,
+        model: torch.nn.Module,
+        *,
+        weights: bool,
+        overlaps: bool,
+        quiet_optimizer: torch.optim.Optimizer | None,
     ) -> Iterator[None]:
         """Turns this thread's writes of the optimizer, and of the `weights`, into copies in memory.
 
         Only the next step of a `quiet_optimizer` changes its state. So that is copied in the
-        background too, and the step waits for the copy.
+        background too, and the step waits for the copy. With `overlaps`, so is whatever else torch
+        can hold.
         """
+        settle()
+        self._copier.begin(overlaps)
+        self._model = model
         thread, prefix = threading.get_ident(), f"{folder}/"
 
         def name_of(path: Any) -> str | None:
@@ -95,7 +106,12 @@ class DeferredWrites:
         except UnsavableValueError:
             return False
         if quiet_optimizer is None:
-            self._arenas[name].snapshot(draft)
+            self._copier.copy(
+                lambda arena, kept: arena.snapshot(draft, kept),
+                tree,
+                lambda: [self._model],
+                arena=name,
+            )
         else:
             self.remove_hook()
             self._is_copied.clear()
@@ -104,7 +120,7 @@ class DeferredWrites:
         return True
 
     def _wait_for_copy(self, *_step: Any) -> None:
-        self._is_copied.wait()
+        _native.call_hurrying(self._is_copied.wait)
 
     def remove_hook(self) -> None:
         if self._step_hook is not None:
@@ -112,8 +128,9 @@ class DeferredWrites:
 
     def write(self, folder: Location) -> int:
         """Writes the captured files durably, and returns their size."""
+        self._copier.finish()
         if not self._is_copied.is_set():
-            self._arenas[OPTIMIZER].snapshot(self._drafts[OPTIMIZER])
+            self._copier.arenas[OPTIMIZER].snapshot(self._drafts[OPTIMIZER])
             self._is_copied.set()
         progress = _native.Progress()
         for name, draft in self._drafts.items():

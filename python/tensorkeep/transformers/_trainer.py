@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import transformers
@@ -17,6 +17,7 @@ from accelerate import DistributedType
 
 from tensorkeep._errors import warn
 from tensorkeep._native import Location
+from tensorkeep._training.copier import checked_mode
 from tensorkeep.transformers import _callbacks
 from tensorkeep.transformers._feed import Feed
 from tensorkeep.transformers._folders import checkpoint_name
@@ -75,13 +76,15 @@ def _arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Gives a subclass of `transformers.Trainer` background saves and exact resumes.
 
-    List it first: `class MyTrainer(TrainerMixin, Seq2SeqTrainer)`.
+    List it first: `class MyTrainer(TrainerMixin, Seq2SeqTrainer)`. With `snapshot="overlap"`, a
+    save does not wait for its copy, which is made during the next forward and backward pass.
     """
 
     __module__ = "tensorkeep.transformers"
 
     # None outside of `train`, and wherever the stock code is in charge.
     __session: Session | None = None
+    __overlaps = False
     __has_warned = False
     __batches_in_epoch = 0
 
@@ -90,7 +93,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"TrainerMixin must come first among the bases of {cls.__name__}")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, snapshot: Literal["copy", "overlap"] = "copy", **kwargs: Any
+    ) -> None:
+        self.__overlaps = checked_mode(snapshot, ("copy", "overlap")) == "overlap"
         _require_overridden_methods()
         super().__init__(*args, **kwargs)
 
@@ -176,7 +182,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             session.staging = staging
             try:
                 with session.saves.deferred.capturing(
-                    folder, weights=weights, quiet_optimizer=self.__quiet_optimizer()
+                    folder,
+                    self.model,
+                    weights=weights,
+                    overlaps=self.__overlaps,
+                    quiet_optimizer=self.__quiet_optimizer(),
                 ):
                     stock_save(model, trial, *args, **kwargs)
             finally:
@@ -289,6 +299,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 session.check(best, only_weights=True)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """The loader for the first epoch of a resumed run, at the place where it was saved."""
         if isinstance(dataloader, Feed):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)

@@ -49,6 +49,10 @@ impl<T: Send> FreedDetached<T> {
     pub fn new(memory: T) -> Self {
         Self(Some(memory))
     }
+
+    pub fn get_mut(&mut self) -> Option<&mut T> {
+        self.0.as_mut()
+    }
 }
 
 impl<T: Send> Drop for FreedDetached<T> {

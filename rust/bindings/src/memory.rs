@@ -15,7 +15,7 @@ use tensorkeep_kernels::DType;
 
 use crate::python_names::cuda_sharing;
 pub use borrow::{Borrowed, TorchAnchor, borrow, borrow_bytes};
-pub use hold::{Hold, follow_moves};
+pub use hold::{Hold, follow_moves, torch_storage_of};
 
 /// Owns a buffer and exposes it through the buffer protocol.
 ///

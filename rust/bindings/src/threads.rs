@@ -1,4 +1,4 @@
-//! The size of the thread pool.
+//! The size of the thread pool, and the share of it that background work gets.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -23,7 +23,21 @@ fn get_num_threads() -> usize {
     pool::num_threads()
 }
 
+/// Says whether this thread's bulk work must leave most threads to the program.
+#[pyfunction]
+fn set_background(is_background: bool) {
+    pool::set_background(is_background);
+}
+
+/// Calls `wait`, during which background work may use every thread.
+#[pyfunction]
+fn call_hurrying<'py>(wait: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    pool::hurrying(|| wait.call0())
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(set_background, module)?)?;
+    module.add_function(wrap_pyfunction!(call_hurrying, module)?)?;
     module.add_function(wrap_pyfunction!(set_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(get_num_threads, module)?)
 }

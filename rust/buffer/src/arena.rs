@@ -1,6 +1,6 @@
 //! Memory that is filled again and again, so that its pages are faulted in only once.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::anonymous::{HUGE_PAGE, map_anonymous};
 use crate::mapping::Mapping;
@@ -9,28 +9,58 @@ use crate::{AllocError, Buffer};
 /// On Linux a forked child sees zeros in its place. Were the pages shared with the child, the next
 /// fill would have to fault and copy every one of them.
 #[derive(Default)]
-pub struct Arena(Option<Arc<Mapping>>);
+pub struct Arena(Option<Arc<Block>>);
+
+struct Block {
+    pin: OnceLock<Option<Box<dyn Send + Sync>>>,
+    memory: Buffer,
+}
 
 impl Arena {
-    /// Has `write` overwrite `len` bytes, and lends them out, read-only. The last fill's memory is
-    /// used again if it is large enough and no buffer over it is left.
+    /// Lends `len` writable bytes that nothing else refers to. The memory of the last loan is used
+    /// again if it is large enough and no buffer over it is left.
+    pub fn lend(&mut self, len: usize) -> Result<Buffer, AllocError> {
+        let fits = |block: &mut Arc<Block>| {
+            Arc::get_mut(block).is_some_and(|block| block.memory.len() >= len)
+        };
+        self.0.take_if(|block| !fits(block));
+        let block = match &self.0 {
+            Some(block) => block,
+            None => {
+                let mapping = map(len)?;
+                // SAFETY: the mapping is writable, and the buffer owns it.
+                let memory =
+                    unsafe { Buffer::from_foreign(mapping.as_ptr(), mapping.len(), true, mapping) };
+                let pin = OnceLock::new();
+                self.0.insert(Arc::new(Block { pin, memory }))
+            }
+        };
+        // SAFETY: the block has at least `len` writable bytes, and the buffer keeps it alive.
+        Ok(unsafe { Buffer::from_foreign(block.memory.as_ptr(), len, true, Arc::clone(block)) })
+    }
+
+    /// Has `write` overwrite `len` bytes, and lends them out, read-only.
     pub fn fill<E: From<AllocError>>(
         &mut self,
         len: usize,
         write: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<Buffer, E> {
-        let fits = |mapping: &mut Arc<Mapping>| {
-            Arc::get_mut(mapping).is_some_and(|mapping| mapping.len() >= len)
-        };
-        self.0.take_if(|mapping| !fits(mapping));
-        let mapping = match &self.0 {
-            Some(mapping) => mapping,
-            None => self.0.insert(Arc::new(map(len)?)),
-        };
-        // SAFETY: the mapping has `len` initialised bytes, and nothing else refers to it.
-        write(unsafe { std::slice::from_raw_parts_mut(mapping.as_ptr(), len) })?;
-        // SAFETY: the buffer keeps the mapping alive, and while it does no fill writes to it.
-        Ok(unsafe { Buffer::from_foreign(mapping.as_ptr(), len, false, Arc::clone(mapping)) })
+        let memory = self.lend(len)?;
+        // SAFETY: nothing else refers to the bytes.
+        write(unsafe { memory.as_mut_slice() }.unwrap_or_default())?;
+        Ok(memory.into_read_only())
+    }
+
+    /// Whether the memory of the last loan is pinned. `pin` is tried once for each new block of
+    /// memory, and what it gives lives as long as that block.
+    pub fn pin_with<P: Send + Sync + 'static>(
+        &mut self,
+        pin: impl FnOnce(&Buffer) -> Option<P>,
+    ) -> bool {
+        self.0.as_ref().is_some_and(|block| {
+            let boxed = || Some(Box::new(pin(&block.memory)?) as Box<dyn Send + Sync>);
+            block.pin.get_or_init(boxed).is_some()
+        })
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod api;
 mod device;
+mod downloads;
 mod driver;
 mod error;
 mod event;
@@ -13,11 +14,14 @@ pub mod ipc;
 mod memory;
 pub mod pinned;
 mod quarantine;
+mod reader;
 pub mod staging;
 mod stream;
 
 pub use device::Device;
+pub use downloads::download_all;
 pub use error::{Error, Result};
 pub use memory::DeviceBuffer;
-pub use quarantine::Quarantine;
+pub use quarantine::{Entrance, Pin, Quarantine};
+pub use reader::Reader;
 pub use stream::Stream;

@@ -4,26 +4,15 @@ use tensorkeep_buffer::Buffer;
 
 use crate::{Device, Result, api};
 
-/// Releasing pinned memory waits for every device, since a copy may still be using it.
-enum Pin {
-    Allocated(Device, usize),
-    Registered(Device, Buffer),
-}
+/// Freeing it waits for every device, since a copy may still be using it.
+struct Allocation(Device, usize);
 
-impl Drop for Pin {
+impl Drop for Allocation {
     fn drop(&mut self) {
         Device::settle_all();
-        let _ = match self {
-            Self::Allocated(device, address) => {
-                let ptr = std::ptr::with_exposed_provenance(*address);
-                // SAFETY: the allocation is ours, and nothing uses it any more.
-                device.enter(|api| unsafe { api.free_host(ptr) })
-            }
-            Self::Registered(device, memory) => {
-                // SAFETY: we registered this address, and it is still mapped.
-                device.enter(|api| unsafe { api.unregister_host(memory.as_ptr()) })
-            }
-        };
+        let ptr = std::ptr::with_exposed_provenance(self.1);
+        // SAFETY: the allocation is ours, and nothing uses it any more.
+        let _ = self.0.enter(|api| unsafe { api.free_host(ptr) });
     }
 }
 
@@ -35,20 +24,30 @@ pub fn allocate(device: Device, len: usize) -> Result<Buffer> {
     let mut ptr = std::ptr::null_mut();
     // SAFETY: the driver writes one pointer.
     device.enter(|api| unsafe { api.allocate_host(&raw mut ptr, len, api::HOST_PORTABLE) })?;
-    let pin = Pin::Allocated(device, ptr.expose_provenance());
+    let pin = Allocation(device, ptr.expose_provenance());
     // SAFETY: the driver has mapped `len` writable bytes, until `pin` is dropped.
     Ok(unsafe { Buffer::from_foreign(ptr, len, true, pin) })
 }
 
-/// The same memory, pinned where it is for as long as the result or a slice of it lives.
-pub fn register(device: Device, memory: &Buffer) -> Result<Buffer> {
-    // SAFETY: the bytes are mapped, and the pin keeps them so.
-    device.enter(|api| unsafe {
-        api.register_host(memory.as_ptr(), memory.len(), api::HOST_PORTABLE)
-    })?;
-    Ok(memory
-        .clone()
-        .with_guard(Pin::Registered(device, memory.clone())))
+/// Keeps ordinary memory pinned where it is. Dropping it waits for nothing, so whoever starts a
+/// copy of that memory keeps it until the copy is done.
+pub struct Registration(Device, Buffer);
+
+impl Registration {
+    pub fn new(device: Device, memory: &Buffer) -> Result<Self> {
+        // SAFETY: the bytes are mapped, and the registration keeps them so.
+        device.enter(|api| unsafe {
+            api.register_host(memory.as_ptr(), memory.len(), api::HOST_PORTABLE)
+        })?;
+        Ok(Self(device, memory.clone()))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: we registered this address, and it is still mapped.
+        let _ = (self.0).enter(|api| unsafe { api.unregister_host(self.1.as_ptr()) });
+    }
 }
 
 /// Whether any library has pinned the memory. Never initialises CUDA.

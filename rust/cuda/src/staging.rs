@@ -12,60 +12,55 @@ use tensorkeep_buffer::fork::PerProcess;
 use crate::{Device, DeviceBuffer, Error, Result, Stream, pinned};
 
 /// The most bytes that one transfer takes.
-pub const SLOT_SIZE: usize = 2 << 20;
+pub const SLOT_SIZE: usize = 4 << 20;
 /// With this many slots in flight, a thread waits for the oldest rather than add another.
-const MOST_IN_FLIGHT: usize = 8;
+const MOST_IN_FLIGHT: usize = 4;
 
 /// The slots that no thread holds, least recently used first.
 static RINGS: PerProcess<HashMap<Device, VecDeque<Slot>>> = PerProcess::new();
 
-struct Slot {
-    stream: Stream,
-    memory: Buffer,
+pub(crate) struct Slot {
+    pub stream: Stream,
+    pub memory: Buffer,
+}
+
+impl Slot {
+    /// A slot whose last transfer is done.
+    pub fn take(device: Device) -> Result<Self> {
+        let mut rings = RINGS.lock();
+        let ring = rings.entry(device).or_default();
+        let is_full = ring.len() >= MOST_IN_FLIGHT;
+        let oldest = ring.pop_front_if(|slot| is_full || slot.stream.is_idle().unwrap_or(true));
+        drop(rings);
+        match oldest {
+            Some(slot) => slot.stream.settle().map(|()| slot),
+            None => Ok(Self {
+                memory: pinned::allocate(device, SLOT_SIZE)?,
+                stream: Stream::independent(device)?,
+            }),
+        }
+    }
+
+    pub fn give_back(self, device: Device) {
+        RINGS.lock().entry(device).or_default().push_back(self);
+    }
 }
 
 /// Lends `work` the first `len` bytes of an idle slot, and its stream.
-fn with_slot<E: From<Error>>(
+pub(crate) fn with_slot<E: From<Error>>(
     device: Device,
     len: usize,
     work: impl FnOnce(&mut [u8], Stream) -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
-    let mut rings = RINGS.lock();
-    let ring = rings.entry(device).or_default();
-    let is_full = ring.len() >= MOST_IN_FLIGHT;
-    let oldest = ring.pop_front_if(|slot| is_full || slot.stream.is_idle().unwrap_or(true));
-    drop(rings);
-    let slot = match oldest {
-        Some(slot) => slot,
-        None => Slot {
-            memory: pinned::allocate(device, SLOT_SIZE)?,
-            stream: Stream::independent(device)?,
-        },
-    };
-    slot.stream.synchronize()?;
+    let slot = Slot::take(device)?;
     // SAFETY: this thread alone holds the slot, and its last transfer is done.
     let bytes = unsafe { slot.memory.as_mut_slice() }.and_then(|bytes| bytes.get_mut(..len));
     let result = match bytes {
         Some(bytes) => work(bytes, slot.stream),
         None => Err(Error::Invalid("a transfer is larger than a slot").into()),
     };
-    RINGS.lock().entry(device).or_default().push_back(slot);
+    slot.give_back(device);
     result
-}
-
-/// Copies device memory to ordinary memory of the same length.
-pub fn download(from: &DeviceBuffer, to: &mut [u8]) -> Result<()> {
-    (0..)
-        .step_by(SLOT_SIZE)
-        .zip(to.chunks_mut(SLOT_SIZE))
-        .try_for_each(|(start, part)| {
-            let source = from.slice(start..start + part.len())?;
-            with_slot(from.device(), part.len(), |staged, stream| {
-                stream.download(&source, staged)?;
-                part.copy_from_slice(staged);
-                Ok(())
-            })
-        })
 }
 
 /// Transfers to device memory that may still be under way. Dropping it waits for them.

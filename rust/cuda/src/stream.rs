@@ -43,6 +43,15 @@ impl Stream {
             .enter(|api| unsafe { api.synchronize_stream(self.handle) })
     }
 
+    /// As [`synchronize`](Self::synchronize), and only asks if the stream is likely to be idle.
+    pub fn settle(self) -> Result<()> {
+        if self.is_idle()? {
+            Ok(())
+        } else {
+            self.synchronize()
+        }
+    }
+
     pub(crate) fn is_idle(self) -> Result<bool> {
         // SAFETY: the stream is alive.
         api::is_done(

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use tensorkeep_cuda::staging::{self, SLOT_SIZE, Uploads};
-use tensorkeep_cuda::{self as cuda, DeviceBuffer};
+use tensorkeep_cuda::staging::{SLOT_SIZE, Uploads};
+use tensorkeep_cuda::{self as cuda, DeviceBuffer, Reader};
 use tensorkeep_formats::source::{ByteSource, Span};
 use tensorkeep_formats::tensor::Record;
-use tensorkeep_formats::{Error, Keep, Plan, Planned as Source, Result, Storage, bulk};
+use tensorkeep_formats::{Error, Keep, Plan, Planned as Source, Result, Storage, Tensor, bulk};
+use tensorkeep_kernels::pool;
 
 use super::bulk::{Destined, Placement, describe, policy, tensors_of};
 use super::error::{detached, to_python};
@@ -28,49 +29,79 @@ impl From<cuda::Error> for Failure {
     }
 }
 
-fn failed(cause: cuda::Error) -> Error {
+pub(super) fn failed(cause: cuda::Error) -> Error {
     Failure::from(cause).0
 }
 
-struct DeviceSource(DeviceBuffer);
+struct DeviceSource(Arc<Reader>);
 
 impl ByteSource for DeviceSource {
     fn size(&self) -> u64 {
-        self.0.len() as u64
+        self.0.memory().len() as u64
     }
 
     fn read_at(&self, offset: u64, dst: &mut [u8]) -> Result<()> {
-        let part = self.0.slice(offset as usize..offset as usize + dst.len());
-        part.and_then(|part| staging::download(&part, dst))
-            .map_err(failed)
+        self.0.read(offset as usize, dst).map_err(failed)
     }
+
+    /// It is asked at the end of each pass, which is when the bytes fetched ahead go stale.
+    fn check_unchanged(&self) -> Result<()> {
+        self.0.forget();
+        Ok(())
+    }
+}
+
+/// The records over device memory.
+struct Records {
+    by_extent: BTreeMap<(u64, usize), Weak<Record>>,
+    readers_by_id: BTreeMap<u64, Weak<Reader>>,
+}
+
+/// Locked only with the GIL and never while Python code runs, so a fork finds it unlocked.
+fn records(_: Python<'_>) -> MutexGuard<'static, Records> {
+    static RECORDS: Mutex<Records> = Mutex::new(Records {
+        by_extent: BTreeMap::new(),
+        readers_by_id: BTreeMap::new(),
+    });
+    RECORDS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn reader_of(py: Python<'_>, record_id: u64) -> Option<Arc<Reader>> {
+    records(py).readers_by_id.get(&record_id)?.upgrade()
 }
 
 /// The bytes of a CUDA storage, and `None` for any other object.
 ///
 /// Views of the same memory get the same record, which is how a file keeps them shared.
 pub fn storage_of(obj: &Bound<'_, PyAny>) -> PyResult<Option<Storage>> {
-    /// Locked only with the GIL and never while Python code runs, so a fork finds it unlocked.
-    static RECORDS: Mutex<BTreeMap<(u64, usize), Weak<Record>>> = Mutex::new(BTreeMap::new());
     let Some(memory) = settled_device_memory(obj)? else {
         return Ok(None);
     };
-    let key = (memory.address(), memory.len());
+    let (py, extent) = (obj.py(), (memory.address(), memory.len()));
+    let known = records(py).by_extent.get(&extent).and_then(Weak::upgrade);
+    if let Some(record) = known {
+        if let Some(reader) = reader_of(py, record.id()) {
+            py.detach(|| reader.forget());
+        }
+        return Ok(Some(Storage::Record(record)));
+    }
     let name = format!("cuda:{}", memory.device().ordinal());
-    let new = Arc::new(Record::new("", Span::new(DeviceSource(memory), name), None));
-    let mut records = RECORDS.lock().unwrap_or_else(PoisonError::into_inner);
-    let record = records
-        .get(&key)
-        .and_then(Weak::upgrade)
-        .unwrap_or_else(|| {
-            if records.len().is_multiple_of(256) {
-                records.retain(|_, record| record.strong_count() > 0);
-            }
-            records.insert(key, Arc::downgrade(&new));
-            Arc::clone(&new)
-        });
-    drop(records);
+    let reader = Arc::new(Reader::new(memory, pool::num_threads()));
+    let weak_reader = Arc::downgrade(&reader);
+    let record = Arc::new(Record::new("", Span::new(DeviceSource(reader), name), None));
+    let mut all = records(py);
+    if all.readers_by_id.len().is_multiple_of(256) {
+        all.by_extent.retain(|_, it| it.strong_count() > 0);
+        all.readers_by_id.retain(|_, it| it.strong_count() > 0);
+    }
+    all.by_extent.insert(extent, Arc::downgrade(&record));
+    all.readers_by_id.insert(record.id(), weak_reader);
     Ok(Some(Storage::Record(record)))
+}
+
+/// All of the device memory that the tensor is a view of, if it is one.
+pub(super) fn memory_of(py: Python<'_>, tensor: &Tensor) -> Option<DeviceBuffer> {
+    Some(reader_of(py, tensor.storage().id()?)?.memory().clone())
 }
 
 /// The values of a storage to make, their dtype and their size in bytes.

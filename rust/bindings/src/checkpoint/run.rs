@@ -1,12 +1,15 @@
 //! The native half of `Checkpointer`: a snapshot now, and a commit from another thread.
 
+mod copy;
+mod late;
+mod snapshot;
+
 use std::sync::Arc;
 
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
-use tensorkeep_buffer::Arena;
 use tensorkeep_buffer::fork::PerProcess;
-use tensorkeep_formats::output::{self, Sequence};
+use tensorkeep_formats::output::Sequence;
 use tensorkeep_formats::{Error, ErrorKind, Result, run};
 use tensorkeep_store::publish::NewFolder;
 use tensorkeep_store::{Kind, Lease, Listed};
@@ -15,30 +18,14 @@ use super::bulk::Progress;
 use super::draft::Draft;
 use super::error::{detached, to_python};
 use super::location::Location;
+pub(super) use late::LateCopies;
+pub(super) use snapshot::{Kept, SnapshotArena};
 
 type Errors = Vec<Py<PyBaseException>>;
 
 fn exceptions(py: Python<'_>, errors: Vec<Error>) -> Errors {
     let convert = |error| to_python(error).into_value(py);
     errors.into_iter().map(convert).collect()
-}
-
-#[pyclass(module = "tensorkeep._native")]
-#[derive(Default)]
-pub struct SnapshotArena(pub(super) Arena);
-
-#[pymethods]
-impl SnapshotArena {
-    #[new]
-    fn new() -> Self {
-        Self::default()
-    }
-
-    /// Copies the draft's tensors here. The draft then refers to none of the caller's memory.
-    fn snapshot(&mut self, py: Python<'_>, draft: &mut Draft) -> PyResult<()> {
-        let _hold = draft.hold(py)?;
-        detached(py, || output::snapshot(&mut *draft.0, &mut self.0))
-    }
 }
 
 /// A lease that ends when it is told to, however many locations still refer to it.
@@ -217,6 +204,7 @@ fn base_of_step(py: Python<'_>, step: &Location, is_folder: bool) -> PyResult<Op
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<SnapshotArena>()?;
+    module.add_class::<LateCopies>()?;
     module.add_class::<RunClaim>()?;
     module.add_class::<super::step_draft::StepDraft>()?;
     module.add_function(wrap_pyfunction!(base_of_step, module)?)?;

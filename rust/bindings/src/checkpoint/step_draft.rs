@@ -1,15 +1,13 @@
 //! A step's file, of which the writing thread decides whether it is whole or a delta.
 
 use pyo3::prelude::*;
-use tensorkeep_formats::output::{self, Draft as _};
 use tensorkeep_formats::tk::delta::{self, Unmatched};
 
 use super::delta::{Against, options_of};
 use super::draft::{Draft, collect_contents};
-use super::error::{detached, unsavable};
-use super::run::SnapshotArena;
+use super::error::unsavable;
+use super::run::{Kept, LateCopies, SnapshotArena};
 use crate::dtype;
-use crate::memory::Hold;
 use crate::transform::Chain;
 
 #[pyclass(module = "tensorkeep._native")]
@@ -31,10 +29,15 @@ impl StepDraft {
         unmatched.map(Self).map_err(unsavable)
     }
 
-    /// Copies the tensors, after which the live state may change.
-    fn move_into(&mut self, py: Python<'_>, arena: &mut SnapshotArena) -> PyResult<()> {
-        let _hold = Hold::tensors(py, self.0.tensors_mut())?;
-        detached(py, || output::snapshot(&mut self.0, &mut arena.0))
+    /// As `SnapshotArena.snapshot`.
+    #[pyo3(signature = (arena, kept=Vec::new()))]
+    fn move_into(
+        &mut self,
+        py: Python<'_>,
+        arena: &mut SnapshotArena,
+        kept: Vec<Kept>,
+    ) -> PyResult<Option<LateCopies>> {
+        arena.take_draft(py, &mut self.0, kept)
     }
 
     /// A `.tk` file if there is a chain, and otherwise torch's zip.

@@ -8,6 +8,7 @@ pub const CPU: i32 = 1;
 pub const CUDA: i32 = 2;
 /// Pinned memory, which the CPU reads like any other.
 pub const CUDA_HOST: i32 = 3;
+pub const CUDA_MANAGED: i32 = 13;
 pub const READ_ONLY: u64 = 1;
 pub const COPIED: u64 = 2;
 

@@ -7,7 +7,9 @@ use pyo3::types::{IntoPyDict, PyCapsule};
 use tensorkeep_buffer::Buffer;
 use tensorkeep_kernels::DType;
 
-use super::abi::{CPU, CUDA, CUDA_HOST, Managed, READ_ONLY, Tensor, Unversioned, Versioned};
+use super::abi::{
+    CPU, CUDA, CUDA_HOST, CUDA_MANAGED, Managed, READ_ONLY, Tensor, Unversioned, Versioned,
+};
 
 /// The memory of a capsule, or of an object with `__dlpack__`.
 pub fn import(obj: &Bound<'_, PyAny>) -> PyResult<(Buffer, DType)> {
@@ -51,7 +53,7 @@ pub(super) fn is_on_cuda(capsule: &Bound<'_, PyAny>) -> bool {
             ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) != 0
                 && (*ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast::<M>())
                     .contents()
-                    .is_some_and(|(tensor, _)| tensor.device_type == CUDA)
+                    .is_some_and(|(tensor, _)| [CUDA, CUDA_MANAGED].contains(&tensor.device_type))
         }
     }
     holds::<Versioned>(capsule.as_ptr()) || holds::<Unversioned>(capsule.as_ptr())

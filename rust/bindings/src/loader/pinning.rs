@@ -1,13 +1,11 @@
 //! Pins the arenas that an inbox receives batches in.
 
-use std::sync::{Mutex, PoisonError};
-
 use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
-use tensorkeep_cuda::{Quarantine, pinned};
+use tensorkeep_cuda::Quarantine;
 use tensorkeep_transport::Inbox;
 
-use crate::cuda;
+use crate::cuda::{self, FreedDetached};
 
 /// Where an arena is not pinned, for whatever reason, torch pins a copy of each batch.
 #[derive(Default)]
@@ -16,7 +14,7 @@ pub enum Pinning {
     Off,
     /// CUDA is left alone until the workers have been forked.
     Wanted,
-    On(Mutex<Quarantine>),
+    On(FreedDetached<Quarantine>),
 }
 
 impl Pinning {
@@ -27,18 +25,20 @@ impl Pinning {
         }
         *self = Self::Off;
         if let (Ok(device), Ok(quarantine)) = (cuda::device(py, None), Quarantine::new()) {
+            let entrance = quarantine.entrance().clone();
             inbox.prepare_segments(move |memory| {
-                pinned::register(device, &memory).unwrap_or(memory)
+                match Python::attach(|py| py.detach(|| entrance.pin(device, &memory))) {
+                    Ok(pin) => memory.with_guard(FreedDetached::new(pin)),
+                    Err(_) => memory,
+                }
             });
-            *self = Self::On(Mutex::new(quarantine));
+            *self = Self::On(FreedDetached::new(quarantine));
         }
     }
 
     fn quarantine(&mut self) -> Option<&mut Quarantine> {
         match self {
-            Self::On(quarantine) => {
-                Some(quarantine.get_mut().unwrap_or_else(PoisonError::into_inner))
-            }
+            Self::On(quarantine) => quarantine.get_mut(),
             _ => None,
         }
     }
@@ -46,7 +46,7 @@ impl Pinning {
     /// The slot, which its worker will not get back while a device may be reading it.
     pub fn watch(&mut self, slot: Buffer) -> Buffer {
         match self.quarantine() {
-            Some(quarantine) => quarantine.watch(slot),
+            Some(quarantine) => quarantine.entrance().watch(slot),
             None => slot,
         }
     }
@@ -54,7 +54,7 @@ impl Pinning {
     /// Gives back the slots that every device is done with.
     pub fn release(&mut self) {
         if let Some(quarantine) = self.quarantine() {
-            quarantine.release();
+            Python::attach(|py| py.detach(|| quarantine.release()));
         }
     }
 }

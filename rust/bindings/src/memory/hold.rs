@@ -78,6 +78,14 @@ impl TorchMemory {
     }
 }
 
+/// The torch storage that the tensor is a view of, and the address that it had then.
+pub fn torch_storage_of(tensor: &Tensor) -> Option<(&Py<PyAny>, usize)> {
+    let Storage::Memory(buffer) = tensor.storage() else {
+        return None;
+    };
+    TorchMemory::of(buffer).map(|memory| (&memory.storage, memory.address))
+}
+
 /// Points each tensor in torch's memory at the buffer that `current` gives for its old one.
 fn repoint<'a>(
     tensors: impl IntoIterator<Item = &'a mut Tensor>,

@@ -25,7 +25,7 @@ pub fn settled_device_memory(obj: &Object<'_>) -> PyResult<Option<DeviceBuffer>>
     };
     let memory = storage.get().block.export(py)?.device_memory(py)?.cloned();
     if let Some(memory) = &memory {
-        on_stream(py, memory.device(), Stream::synchronize)?;
+        on_stream(py, memory.device(), Stream::settle)?;
     }
     Ok(memory)
 }

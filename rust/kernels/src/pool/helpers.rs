@@ -8,7 +8,7 @@ use std::{mem, ptr, thread};
 
 use tensorkeep_buffer::fork;
 
-use super::{lock, num_threads};
+use super::{IS_BACKGROUND, background_threads, lock, num_threads};
 
 /// How often a thread that waits for its helpers gets to look for an interrupt.
 const WAIT_SLICE: Duration = Duration::from_millis(20);
@@ -29,6 +29,19 @@ struct Board {
     next_id: u64,
     spawned: usize,
     busy: usize,
+    /// How many threads are waiting for background work.
+    hurries: usize,
+}
+
+/// While it lives, background tasks get as many helpers as any other.
+pub(super) struct Hurry(&'static Helpers);
+
+impl Drop for Hurry {
+    fn drop(&mut self) {
+        if !self.0.are_inherited() {
+            lock(&self.0.board).hurries -= 1;
+        }
+    }
 }
 
 struct Posting {
@@ -36,12 +49,24 @@ struct Posting {
     task: Task<'static>,
     vacancies: usize,
     running: usize,
+    is_background: bool,
 }
 
 impl Board {
     fn position(&self, id: u64) -> usize {
         let found = self.postings.iter().position(|posting| posting.id == id);
         found.expect("a posting stays up while anyone works on it")
+    }
+
+    /// A posting that one more helper may join.
+    fn opening(&mut self) -> Option<&mut Posting> {
+        // There may be more threads than are now allowed.
+        let allowed = self.busy + 1 < num_threads();
+        let background = self.postings.iter().filter(|it| it.is_background);
+        let in_background: usize = background.map(|posting| posting.running).sum();
+        let has_budget = self.hurries > 0 || in_background + 1 < background_threads();
+        (self.postings.iter_mut())
+            .find(|it| allowed && it.vacancies > 0 && (has_budget || !it.is_background))
     }
 }
 
@@ -74,6 +99,12 @@ impl Helpers {
     /// Whether the threads belong to a process that this one was forked from.
     pub(super) fn are_inherited(&self) -> bool {
         self.generation != fork::generation()
+    }
+
+    pub(super) fn hurry(&'static self) -> Hurry {
+        lock(&self.board).hurries += 1;
+        self.posted.notify_all();
+        Hurry(self)
     }
 
     /// Runs `lead` here, while up to `wanted` helpers each run `task`, which must not unwind.
@@ -121,6 +152,7 @@ impl Helpers {
             task,
             vacancies,
             running: 0,
+            is_background: IS_BACKGROUND.get(),
         });
         drop(board);
         (0..vacancies).for_each(|_| self.posted.notify_one());
@@ -150,13 +182,7 @@ impl Helpers {
     fn serve(&self) {
         let mut board = lock(&self.board);
         loop {
-            // There may be more threads than are now allowed.
-            let allowed = board.busy + 1 < num_threads();
-            let open = board
-                .postings
-                .iter_mut()
-                .find(|posting| allowed && posting.vacancies > 0);
-            let Some(posting) = open else {
+            let Some(posting) = board.opening() else {
                 board = self
                     .posted
                     .wait(board)
@@ -166,6 +192,7 @@ impl Helpers {
             posting.vacancies -= 1;
             posting.running += 1;
             let (id, task) = (posting.id, posting.task);
+            IS_BACKGROUND.set(posting.is_background);
             board.busy += 1;
             drop(board);
 

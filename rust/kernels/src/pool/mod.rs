@@ -3,6 +3,7 @@
 mod helpers;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::iter::Fuse;
 use std::num::NonZero;
 use std::panic::{self, AssertUnwindSafe};
@@ -40,6 +41,27 @@ pub fn num_threads() -> usize {
 /// Sets [`num_threads`] for later jobs, within 1 to [`MAX_THREADS`].
 pub fn set_num_threads(count: usize) {
     NUM_THREADS.store(count.clamp(1, MAX_THREADS), Ordering::Relaxed);
+}
+
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// How many threads work on background jobs while nobody waits for them, the caller's included.
+pub fn background_threads() -> usize {
+    (num_threads() / 4).max(1)
+}
+
+/// Says whether this thread's jobs run beside the program's own work, and so must keep to
+/// [`background_threads`].
+pub fn set_background(is_background: bool) {
+    IS_BACKGROUND.set(is_background);
+}
+
+/// Runs `wait`, during which background jobs may use every thread, even those under way.
+pub fn hurrying<T>(wait: impl FnOnce() -> T) -> T {
+    let _hurry = Helpers::of_this_process().hurry();
+    wait()
 }
 
 /// Runs `work` on every item, on the calling thread and on whichever helpers are free.
