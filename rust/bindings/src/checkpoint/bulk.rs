@@ -1,5 +1,7 @@
 //! Reading and comparing the values of tensor views.
 
+mod looking;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tensorkeep_buffer::Buffer;
@@ -208,6 +210,7 @@ fn compare_views(
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Progress>()?;
+    looking::register(module)?;
     module.add_function(wrap_pyfunction!(load_views, module)?)?;
     module.add_function(wrap_pyfunction!(export_view, module)?)?;
     module.add_function(wrap_pyfunction!(read_view, module)?)?;

@@ -1,20 +1,17 @@
+//! Reads two tensors side by side, and compares their values.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use tensorkeep_kernels::DType;
 
+use super::distance::{Difference, Ruler, Tolerance};
 use crate::error::invalid;
 use crate::schedule::run_lanes;
 use crate::tensor::Pass;
 use crate::tensor::wanted::read_ahead_side_by_side;
 use crate::{Progress, Result, Tensor, Verify};
-
-/// How two tensors' values differ.
-#[derive(Clone, Copy, Default)]
-pub struct Difference {
-    pub count: u64,
-    /// The largest absolute difference; `None` for dtypes that have no numbers.
-    pub largest: Option<f64>,
-}
 
 /// Compares tensors of one shape: bit by bit if their dtypes match, and otherwise by value.
 ///
@@ -26,114 +23,142 @@ pub fn compare(
     verify: Verify,
     progress: &Progress,
 ) -> Result<Difference> {
-    let (a_dtype, b_dtype) = (cast.unwrap_or(a.dtype()), cast.unwrap_or(b.dtype()));
-    let same_dtype = a_dtype == b_dtype;
-    if a.layout().shape() != b.layout().shape()
-        || !(same_dtype || (a.dtype().is_castable() && b.dtype().is_castable()))
-    {
-        return Err(invalid!(
-            "tensors of different shapes, or of dtypes with no casts, cannot be compared"
-        ));
+    let pair = Pair::new([a, b], cast, Tolerance::default(), verify)?;
+    pair.read_both(progress, |_| false)?;
+    pair.finish()
+}
+
+/// As [`compare`], but by value if there is a tolerance. Where numbers differ, it also gives the
+/// relative change: the Euclidean norm of `b - a` over that of `a`.
+pub fn measure_change(
+    a: &Tensor,
+    b: &Tensor,
+    tolerance: Tolerance,
+    verify: Verify,
+    progress: &Progress,
+) -> Result<(Difference, Option<f64>)> {
+    let pair = Pair::new([a, b], None, tolerance, verify)?;
+    // Equal tensors need no norm. So equal blocks are passed over until a difference is found,
+    // and are then read again, unless that is costly.
+    let reads_once = a.storage().is_distant() || !a.storage().is_concurrent();
+    if pair.read_both(progress, |has_differed| has_differed || reads_once)? {
+        pair.measure_skipped()?;
     }
-    a.check_readable(a_dtype)?;
-    b.check_readable(b_dtype)?;
-    let (numel, widest) = (a.layout().numel(), a_dtype.size().max(b_dtype.size()));
-    let step = (a.block_size().max(b.block_size()) / widest)
-        .min(numel)
-        .max(1);
-    let (pass, total) = (&Pass::new(verify), &Mutex::new(Difference::default()));
-    let _ahead = read_ahead_side_by_side(&[vec![a], vec![b]])?;
-    let concurrent = a.storage().is_concurrent() && b.storage().is_concurrent();
-    run_lanes(numel.div_ceil(step), 2 * step * widest, concurrent, || {
-        let (mut left, mut right) = (Vec::new(), Vec::new());
-        Ok(move |index: usize| {
-            let count = step.min(numel - index * step);
-            for (tensor, dtype, block) in [(a, a_dtype, &mut left), (b, b_dtype, &mut right)] {
-                block.resize(count * dtype.size(), 0);
-                tensor.read(pass, index * step, dtype, block)?;
-            }
+    let difference = pair.finish()?;
+    Ok((difference, difference.relative()))
+}
+
+struct Pair<'a> {
+    tensors: [&'a Tensor; 2],
+    dtypes: [DType; 2],
+    tolerance: Tolerance,
+    /// The elements in a block.
+    step: usize,
+    pass: Pass,
+    /// By the number of the block, so that sums do not depend on the threads.
+    measured: Mutex<BTreeMap<usize, Difference>>,
+}
+
+impl<'a> Pair<'a> {
+    fn new(
+        tensors @ [a, b]: [&'a Tensor; 2],
+        cast: Option<DType>,
+        tolerance: Tolerance,
+        verify: Verify,
+    ) -> Result<Self> {
+        let dtypes = tensors.map(|tensor| cast.unwrap_or(tensor.dtype()));
+        if a.layout().shape() != b.layout().shape()
+            || !(dtypes[0] == dtypes[1] || (a.dtype().is_castable() && b.dtype().is_castable()))
+        {
+            return Err(invalid!(
+                "tensors of different shapes, or of dtypes with no casts, cannot be compared"
+            ));
+        }
+        a.check_readable(dtypes[0])?;
+        b.check_readable(dtypes[1])?;
+        let step = a.block_size().max(b.block_size()) / dtypes[0].size().max(dtypes[1].size());
+        Ok(Self {
+            tensors,
+            dtypes,
+            tolerance,
+            step: step.min(a.layout().numel()).max(1),
+            pass: Pass::new(verify),
+            measured: Mutex::default(),
+        })
+    }
+
+    fn blocks(&self) -> usize {
+        self.tensors[0].layout().numel().div_ceil(self.step)
+    }
+
+    /// Says whether any elements differ. `measures_equal` is told whether any have so far, and
+    /// decides whether equal blocks are measured too.
+    fn read_both(
+        &self,
+        progress: &Progress,
+        measures_equal: impl Fn(bool) -> bool + Sync,
+    ) -> Result<bool> {
+        let _ahead = read_ahead_side_by_side(&self.tensors.map(|tensor| vec![tensor]))?;
+        let has_differed = AtomicBool::new(false);
+        self.in_lanes(self.blocks(), |block, ruler, [left, right]| {
+            self.read(0, block, left)?;
+            self.read(1, block, right)?;
             progress.advance(left.len() as u64);
-            if !same_dtype || left != right {
-                let found = compare_blocks((a_dtype, &left), (b_dtype, &right))?;
-                total
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .merge(found);
+            let is_equal = self.dtypes[0] == self.dtypes[1] && left == right;
+            if !is_equal || measures_equal(has_differed.load(Ordering::Relaxed)) {
+                let found = ruler.measure(left, right)?;
+                has_differed.fetch_or(found.count > 0, Ordering::Relaxed);
+                self.record(block, found);
             }
             Ok(())
+        })?;
+        Ok(has_differed.into_inner())
+    }
+
+    fn measure_skipped(&self) -> Result<()> {
+        let measured = self.measured.lock().unwrap_or_else(PoisonError::into_inner);
+        let skipped = (0..self.blocks()).filter(|block| !measured.contains_key(block));
+        let skipped: Vec<_> = skipped.collect();
+        drop(measured);
+        self.in_lanes(skipped.len(), |index, ruler, [left, _]| {
+            self.read(0, skipped[index], left)?;
+            self.record(skipped[index], ruler.measure(left, left)?);
+            Ok(())
         })
-    })?;
-    pass.finish()?;
-    Ok(*total.lock().unwrap_or_else(PoisonError::into_inner))
-}
-
-impl Difference {
-    /// A NaN against a number is the largest difference of all.
-    fn merge(&mut self, other: Difference) {
-        self.count += other.count;
-        self.largest = [self.largest, other.largest]
-            .into_iter()
-            .flatten()
-            .max_by(f64::total_cmp);
     }
-}
 
-fn compare_blocks(
-    (a_dtype, a): (DType, &[u8]),
-    (b_dtype, b): (DType, &[u8]),
-) -> Result<Difference> {
-    const STEP: usize = 1024;
-    let (a_width, b_width, mut found) = (a_dtype.size(), b_dtype.size(), Difference::default());
-    let widen = |dtype: DType, bytes: &[u8]| -> Result<Vec<[f64; 2]>> {
-        let mut wide = vec![0; bytes.len() / dtype.size() * 16];
-        tensorkeep_kernels::cast(dtype, bytes, DType::Complex128, &mut wide)?;
-        Ok(wide
-            .as_chunks()
-            .0
-            .as_chunks()
-            .0
-            .iter()
-            .map(|parts: &[[u8; 8]; 2]| parts.map(f64::from_ne_bytes))
-            .collect())
-    };
-    for (a, b) in a.chunks(STEP * a_width).zip(b.chunks(STEP * b_width)) {
-        let elements = a.chunks(a_width).zip(b.chunks(b_width));
-        if !a_dtype.is_castable() {
-            found.count += elements.filter(|(a, b)| a != b).count() as u64;
-            continue;
-        }
-        for ((x, y), (a, b)) in widen(a_dtype, a)?
-            .into_iter()
-            .zip(widen(b_dtype, b)?)
-            .zip(elements)
-        {
-            let same_value =
-                || (0..2).all(|part| x[part] == y[part] || (x[part].is_nan() && y[part].is_nan()));
-            if if a_dtype == b_dtype {
-                a == b
-            } else {
-                same_value()
-            } {
-                continue;
-            }
-            let distance = match (wide_integer(a_dtype, a), wide_integer(b_dtype, b)) {
-                (Some(a), Some(b)) => a.abs_diff(b) as f64,
-                _ => (x[0] - y[0]).hypot(x[1] - y[1]).abs(),
-            };
-            found.merge(Difference {
-                count: 1,
-                largest: Some(distance),
-            });
-        }
+    /// Runs numbered tasks, each with its thread's ruler and a buffer for either side.
+    fn in_lanes(
+        &self,
+        count: usize,
+        task: impl Fn(usize, &mut Ruler, &mut [Vec<u8>; 2]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let scratch = self.step * (self.dtypes[0].size() + self.dtypes[1].size());
+        let concurrent = (self.tensors.iter()).all(|tensor| tensor.storage().is_concurrent());
+        run_lanes(count, scratch, concurrent, || {
+            let mut ruler = Ruler::new(self.dtypes, self.tolerance);
+            let (mut buffers, task) = ([Vec::new(), Vec::new()], &task);
+            Ok(move |index| task(index, &mut ruler, &mut buffers))
+        })
     }
-    Ok(found)
-}
 
-/// The integers that a float64 cannot always tell apart.
-fn wide_integer(dtype: DType, element: &[u8]) -> Option<i128> {
-    match dtype {
-        DType::Int64 => Some(i64::from_ne_bytes(element.try_into().ok()?).into()),
-        DType::UInt64 => Some(u64::from_ne_bytes(element.try_into().ok()?).into()),
-        _ => None,
+    fn read(&self, side: usize, block: usize, buffer: &mut Vec<u8>) -> Result<()> {
+        let (tensor, dtype, first) = (self.tensors[side], self.dtypes[side], block * self.step);
+        let count = self.step.min(tensor.layout().numel() - first);
+        buffer.resize(count * dtype.size(), 0);
+        tensor.read(&self.pass, first, dtype, buffer)
+    }
+
+    fn record(&self, block: usize, found: Difference) {
+        let mut measured = self.measured.lock().unwrap_or_else(PoisonError::into_inner);
+        measured.insert(block, found);
+    }
+
+    fn finish(self) -> Result<Difference> {
+        self.pass.finish()?;
+        let measured = (self.measured.into_inner()).unwrap_or_else(PoisonError::into_inner);
+        let mut total = Difference::default();
+        measured.into_values().for_each(|found| total.merge(found));
+        Ok(total)
     }
 }

@@ -1,14 +1,14 @@
-use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::finite::NonFinite;
+use super::scan::{Stretch, Tally, scan};
 use crate::schedule::run_lanes;
-use crate::tensor::wanted::{read_ahead, read_ahead_of_storages};
+use crate::tensor::wanted::read_ahead_of_storages;
 use crate::tensor::{Pass, Record};
 use crate::{Error, Progress, Result, Storage, Tensor, Verify};
 
 const BLOCK: usize = 512 << 10;
-/// One thread reads this many bytes in a row, so that few threads decode the same chunk.
-const STRETCH: usize = 8 << 20;
 
 /// What [`verify`] found.
 #[derive(Default)]
@@ -22,17 +22,63 @@ pub struct Verdict {
 
 /// Reads every byte of the storages. Damage is collected; other errors end it.
 pub fn verify(storages: &[&Storage], progress: &Progress) -> Result<Verdict> {
+    verify_unless_sound(storages, &HashSet::new(), progress)
+}
+
+/// As [`verify`], and counts the values of each of `tensors` that are not finite, unless there is
+/// damage. A storage that one of them fills is read only once.
+pub fn verify_finite(
+    storages: &[&Storage],
+    tensors: &[Tensor],
+    progress: &Progress,
+) -> Result<(Verdict, Vec<NonFinite>)> {
+    match scan::<NonFinite>(tensors, progress) {
+        Ok(found) => {
+            let whole = tensors.iter().filter(|tensor| reads_every_record(tensor));
+            let sound = whole.filter_map(|tensor| tensor.storage().id()).collect();
+            Ok((verify_unless_sound(storages, &sound, progress)?, found))
+        }
+        Err(error) if error.is_damage() => match verify(storages, progress)? {
+            verdict if verdict.damaged.is_empty() => Err(error),
+            verdict => Ok((verdict, Vec::new())),
+        },
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether reading the tensor reads all of the records behind its storage.
+fn reads_every_record(tensor: &Tensor) -> bool {
+    let (layout, mut stored) = (tensor.layout(), 0);
+    let read = (layout.extent().len() * tensor.dtype().size()) as u64;
+    let counted = tensor.storage().for_each_record(&mut |record| {
+        stored += record.size();
+        Ok(())
+    });
+    let fills_storage = read > 0 && layout.is_gapless() && tensor.storage().size() == Some(read);
+    fills_storage && counted.is_ok() && stored == read
+}
+
+/// The storages whose ids are in `sound` are only counted.
+fn verify_unless_sound(
+    storages: &[&Storage],
+    sound: &HashSet<u64>,
+    progress: &Progress,
+) -> Result<Verdict> {
+    let is_unread = |storage: &&Storage| storage.id().is_none_or(|id| !sound.contains(&id));
+    let unread: Vec<_> = storages.iter().copied().filter(is_unread).collect();
     progress.expect(
-        storages
+        unread
             .iter()
             .filter_map(|storage| storage.size())
             .fold(0, u64::saturating_add),
     );
-    let _ahead = read_ahead_of_storages(storages)?;
+    let _ahead = read_ahead_of_storages(&unread)?;
     let mut verdict = Verdict::default();
     for storage in storages {
         let mut check = |record: &Arc<Record>| {
-            verify_record(record, progress)?;
+            if is_unread(storage) {
+                verify_record(record, progress)?;
+            }
             *if record.crc().is_some() || record.span()?.source().checks_itself() {
                 &mut verdict.checksummed_bytes
             } else {
@@ -73,41 +119,21 @@ fn verify_record(record: &Arc<Record>, progress: &Progress) -> Result<()> {
 /// Fails as a load of the tensors would, but keeps none of their values.
 /// Of a tensor that several ranks saved, it reads only the chunks that the view touches.
 pub fn verify_tensors(tensors: &[Tensor]) -> Result<()> {
-    let tensors = (tensors.iter().map(in_stored_order)).collect::<Result<Vec<_>>>()?;
-    let ahead = read_ahead(&tensors)?;
-    // Threads must stay close together, within what has been downloaded.
-    let is_distant = tensors.iter().any(|tensor| tensor.storage().is_distant());
-    let stretch = if is_distant { 2 * BLOCK } else { STRETCH };
-    let stretches: Vec<_> = (tensors.iter())
-        .flat_map(|tensor| {
-            let size = tensor.size_as(tensor.dtype());
-            let starts = (0..size).step_by(stretch);
-            starts.map(move |start| (tensor, start..size.min(start + stretch)))
-        })
-        .collect();
-    let concurrent = (tensors.iter()).all(|tensor| tensor.storage().is_concurrent());
-    let (pass, stretches) = (&Pass::new(Verify::Always), &stretches);
-    run_lanes(stretches.len(), BLOCK, concurrent, || {
-        let mut scratch = vec![0; BLOCK];
-        Ok(move |index: usize| {
-            let (tensor, bytes) = &stretches[index];
-            let dtype = tensor.dtype();
-            bytes.clone().step_by(BLOCK).try_for_each(|start| {
-                let block = &mut scratch[..BLOCK.min(bytes.end - start)];
-                tensor.read(pass, start / dtype.size(), dtype, block)
-            })
-        })
-    })?;
-    drop(ahead);
-    pass.finish()
+    (tensors.iter()).try_for_each(|tensor| tensor.check_readable(tensor.dtype()))?;
+    scan::<Nothing>(tensors, &Progress::default()).map(drop)
 }
 
-/// The same elements, with the dimensions ordered so that reading goes forward through the file.
-fn in_stored_order(tensor: &Tensor) -> Result<Tensor> {
-    tensor.check_readable(tensor.dtype())?;
-    let strides = tensor.layout().strides();
-    let mut order: Vec<_> = (0..strides.len()).collect();
-    order.sort_by_key(|&dimension| Reverse(strides[dimension]));
-    let order: Vec<_> = order.into_iter().map(Some).collect();
-    tensor.view(tensor.dtype(), tensor.layout().arrange(&order)?)
+struct Nothing;
+
+impl Tally for Nothing {
+    type Outcome = ();
+
+    fn of(stretch: &mut Stretch) -> Result<Self> {
+        while stretch.next_block()?.is_some() {}
+        Ok(Self)
+    }
+
+    fn merge(&mut self, _next: Self) {}
+
+    fn finish(self, _repeats: u64) {}
 }
