@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import re
 import signal
 import sys
@@ -12,21 +11,19 @@ from typing import Any, NoReturn
 import click
 
 from tensorkeep._cli.commands import tensorkeep
-from tensorkeep._cli.display import echo_json
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError, printable
+from tensorkeep._cli.display import FAILURE, FAILURES, describe_failure, echo_json
+from tensorkeep._errors import printable
 from tensorkeep._remote.urls import without_secrets
 
-# As for diff(1) and cmp(1), 1 is an answer ("they differ") and 2 is a failure.
-_FAILURE = 2
 _INTERRUPTED = 130
 
 
-def _fail(message: object, status: int = _FAILURE) -> NoReturn:
+def _fail(cause: object, status: int = FAILURE) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    failure = describe_failure(cause)
     if "--json" in sys.argv:
-        damaged = message.damaged if isinstance(message, CorruptCheckpointError) else {}
-        echo_json({"ok": False, "error": str(message), "damaged": damaged})
-    click.echo(f"tensorkeep: {printable(str(message))}", err=True)
+        echo_json(failure)
+    click.echo(f"tensorkeep: {printable(failure['error'])}", err=True)
     sys.exit(status)
 
 
@@ -62,7 +59,5 @@ def main() -> NoReturn:
         _fail("interrupted", _INTERRUPTED)
     except click.ClickException as error:
         _fail(_without_secrets(error.format_message()))
-    except OSError as error:
-        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error)
-    except (CheckpointError, ValueError, TypeError, MemoryError, ImportError) as error:
+    except FAILURES as error:
         _fail(error)

@@ -1,17 +1,25 @@
-"""Progress bars, sizes and JSON."""
+"""Progress bars, failures and JSON."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError
 from tensorkeep._native import Progress
+from tensorkeep._operations.wording import size as size
+
+# As for diff(1) and cmp(1), 1 is an answer ("they differ") and 2 is a failure.
+FAILURE = 2
+# These are reported in one line. Any other exception is a bug, and keeps its traceback.
+FAILURES = (OSError, CheckpointError, ValueError, TypeError, MemoryError, ImportError)
 
 
 @contextlib.contextmanager
@@ -35,9 +43,12 @@ def progress_bar(label: str) -> Iterator[Progress]:
         yield counter
 
 
-def size(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{count} B"
+def describe_failure(error: object) -> dict[str, Any]:
+    """What the JSON of a command that failed says."""
+    damaged = error.damaged if isinstance(error, CorruptCheckpointError) else {}
+    if isinstance(error, OSError) and error.filename:
+        error = f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return {"ok": False, "error": str(error), "damaged": damaged}
 
 
 def finite(number: float | None) -> float | str | None:

@@ -1,78 +1,68 @@
-"""Draws a checkpoint's tree as text."""
+"""Draws a checkpoint's tree as plain text, with each tensor under its whole key."""
 
 from __future__ import annotations
 
 import itertools
-import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkeep._cli.display import size
+from tensorkeep._cli.figures import Measured, moments_of, sparkline
 from tensorkeep._errors import printable
-from tensorkeep._frameworks.views import is_numpy
-from tensorkeep._values import contents, flat, names
-from tensorkeep._values.lazy import LazyTensor
-from tensorkeep._values.opaque import Opaque
-from tensorkeep._values.parts import TensorParts
+from tensorkeep._operations import wording
+from tensorkeep._operations.subtrees import Subtree, subtrees_of
+from tensorkeep._values import names
 
 _MOST_PLAIN_ITEMS = 50
-_DEEPEST = 64
-
-
-def _summary(node: Any) -> str:
-    if isinstance(node, LazyTensor):
-        amount = size(node.nbytes) if node.has_data else "meta"
-        return f"{node.dtype.name} {list(node.shape)}  {amount}"
-    if isinstance(node, TensorParts):
-        return f"{node.kind} {node.dtype.name} {list(node.shape or ())}"
-    if isinstance(node, Opaque):
-        return f"<{node.qualname}>"
-    if is_numpy(node):
-        return f"NumPy {node.dtype} {list(node.shape)}"
-    if names.children(node) is not None and not _is_plain_sequence(node):
-        return type(node).__name__
-    return (
-        f"an int of {node.bit_length()} bits"
-        if type(node) is int and node.bit_length() > 4096
-        else reprlib.repr(node)
-    )
-
-
-def _is_plain_sequence(node: Any) -> bool:
-    plain = (int, float, str, type(None))
-    return isinstance(node, list | tuple) and all(isinstance(item, plain) for item in node)
 
 
 def outline(tree: Any) -> Iterator[str]:
-    yield printable(_summary(tree))
-    yield from _branches(tree, "", {})
+    return lines_of(subtrees_of(tree), None, Measured())
 
 
-def _branches(node: Any, indent: str, seen: dict[int, Any]) -> Iterator[str]:
-    inside = None if _is_plain_sequence(node) else contents.values_in(node)
-    if isinstance(node, set | frozenset) and contents.lazy_tensors(node):
-        inside = contents.everything_in(node)
-    if inside is None:
+def lines_of(root: Subtree, depth: int | None, measured: Measured) -> Iterator[str]:
+    yield _description(root, depth, measured)
+    yield from _branches(root, "", depth, measured)
+
+
+def _description(node: Subtree, depth: int | None, measured: Measured) -> str:
+    words = [printable(node.summary())]
+    if node.view is not None:
+        words.append(wording.size(node.view.nbytes()) if node.view.has_data else "meta")
+    elif node.totals.tensors:
+        words.append(f"({node.totals})")
+    if node.tied_to is not None:
+        words.append(f"tied to {printable(node.tied_to)}")
+    if found := measured.of(node, is_cut_off=depth == 0):
+        words += [f"{title} {text}" for title, text in moments_of(found).items()]
+        words += [sparkline(found.histogram), wording.non_finite(found.nans, found.infinities)]
+    return "  ".join(filter(None, words))
+
+
+def _branches(node: Subtree, indent: str, depth: int | None, measured: Measured) -> Iterator[str]:
+    if depth == 0:
         return
-    if id(node) in seen or len(indent) > 3 * _DEEPEST:
-        yield f"{indent}└─ ({'as above' if id(node) in seen else 'deeper levels are left out'})"
-        return
-    seen[id(node)] = node
-    entries = [*inside, *flat.lazy_tensors_among(contents.unnamed_in(node))]
+    if node.is_repeat:
+        yield f"{indent}└─ (as above)"
     plain_count = itertools.count(1)
     shown = [
-        (key, value)
-        for key, value in entries
-        if not isinstance(value, int | float | str) or next(plain_count) <= _MOST_PLAIN_ITEMS
+        child
+        for child in node.children
+        if type(child.value) not in names.SCALARS or next(plain_count) <= _MOST_PLAIN_ITEMS
     ]
-    hidden = len(entries) - len(shown)
-    for position, (key, value) in enumerate(shown, 1):
+    hidden = len(node.children) - len(shown)
+    for position, child in enumerate(shown, 1):
         is_last = position == len(shown) and not hidden
-        yield (
-            indent
-            + ("└─ " if is_last else "├─ ")
-            + printable(f"{names.key_text(key)}: {_summary(value)}")
-        )
-        yield from _branches(value, indent + ("   " if is_last else "│  "), seen)
+        child, below = _past_groups_of_one(child, depth)
+        line = f"{printable(child.key)}: {_description(child, below, measured)}"
+        yield indent + ("└─ " if is_last else "├─ ") + line
+        yield from _branches(child, indent + ("   " if is_last else "│  "), below, measured)
     if hidden:
         yield f"{indent}└─ ({hidden} more plain values)"
+
+
+def _past_groups_of_one(node: Subtree, depth: int | None) -> tuple[Subtree, int | None]:
+    """The node to draw for a child, and the levels that are left below that."""
+    below = None if depth is None else depth - 1
+    if node.is_group and len(node.children) == 1 and below != 0:
+        return _past_groups_of_one(node.children[0], below)
+    return node, below

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import reprlib
 from collections.abc import Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from tensorkeep import _native
 from tensorkeep._errors import first_few, printable, warn
-from tensorkeep._frameworks.views import is_numpy
+from tensorkeep._frameworks.views import is_instance, is_numpy
 from tensorkeep._native import Progress, TensorView
-from tensorkeep._operations import folders
+from tensorkeep._operations import folders, wording
+from tensorkeep._operations.changes import (
+    Change,
+    Diff,
+    FolderDiff,
+    TensorChange,
+    largest_first,
+    with_remark,
+)
 from tensorkeep._operations.essence import Essences, kind_of
 from tensorkeep._operations.files import Source
 from tensorkeep._operations.locations import OptionsOfTwo, locate_both
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._operations.selecting import Selection, Selector
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque
@@ -27,68 +37,69 @@ from tensorkeep._values.tensor_loader import naming_errors
 _FLAT_FORMATS = frozenset({"safetensors", "sharded"})
 
 
-class Change(NamedTuple):
-    """How one value differs. The numbers are given for tensors whose elements were compared."""
-
-    description: str
-    differing_elements: int | None = None
-    max_abs_difference: float | None = None
+# The relative and the absolute one.
+Tolerances = tuple[float, float]
 
 
-class Diff(NamedTuple):
-    """The differences between two checkpoints, by dotted name. It is true if there are any."""
+class Comparison(NamedTuple):
+    """A `Diff`, with how many names are tensors on both sides, and how many of those changed."""
 
-    only_in_a: list[str]
-    only_in_b: list[str]
-    changed: dict[str, Change]
+    diff: Diff
+    tensors: int
+    changed_tensors: int
 
-    @property
-    def identical(self) -> bool:
-        return not self
-
-    def __bool__(self) -> bool:
-        return bool(self.only_in_a or self.only_in_b or self.changed)
-
-    def __str__(self) -> str:
-        lines = [f"- {name}" for name in self.only_in_a] + [f"+ {name}" for name in self.only_in_b]
-        lines += [f"~ {name}: {change.description}" for name, change in self.changed.items()]
-        return "\n".join(map(printable, lines)) or "no differences"
-
-
-class FolderDiff(Diff):
-    """Of folders with further checkpoint files, whose paths are in `left_out`."""
-
-    left_out: Sequence[str] = ()
-
-    def __str__(self) -> str:
-        lines = [printable(f"not compared: {path}") for path in self.left_out]
-        return "\n".join([super().__str__() if self else "what was compared is equal", *lines])
+    def summary(self) -> str:
+        only_in_a, only_in_b, changed = self.diff
+        parts = [f"{self.changed_tensors:,} of {wording.counted(self.tensors, 'tensor')} changed"]
+        if others := len(changed) - self.changed_tensors:
+            parts[0] += f", and {wording.counted(others, 'other value')}"
+        for side, only in ("A", only_in_a), ("B", only_in_b):
+            parts += [f"{len(only):,} only in {side}"] if only else []
+        return "; ".join(parts)
 
 
 def diff(
     a: Source,
     b: Source,
     *,
+    rtol: float = 0,
+    atol: float = 0,
+    select: Selection | None = None,
     key: bytes | tuple[bytes | None, bytes | None] | None = None,
     storage_options: OptionsOfTwo = None,
     **open_options: Any,
 ) -> Diff:
     """Compares tensors and other values by dotted name, across formats and in bounded memory.
 
-    Tensors of one dtype are compared bit by bit. Strides, ties, `requires_grad` and a file's
-    metadata do not count. Modules' versions count where both sides have them, and nesting counts
-    unless one side is a flat table of tensors.
+    Tensors of one dtype are compared bit by bit. With `rtol` or `atol`, elements and Python floats
+    count as equal if `|a - b| <= atol + rtol * |b|`, or if both are NaN; another dtype is still a
+    difference. `select` picks names as in `convert`, and must match some. The changes come by their
+    `relative_change`, the largest first.
+
+    Strides, ties, `requires_grad` and a file's metadata do not count. Modules' versions count where
+    both sides have them, and nesting counts unless one side is a flat table of tensors.
     Objects are compared as they were saved, and none is built. Of a folder, only the
     checkpoint that `open` gives is compared, and a warning names the others. `key` may be a pair
     with one for each side, and `None` for a side that is not encrypted. So may `storage_options`.
     """
-    found = compare(*locate_both(a, b, storage_options), key, Progress(), open_options)
+    a, b = locate_both(a, b, storage_options)
+    found = compare(a, b, key, Progress(), open_options, (rtol, atol), select).diff
     if isinstance(found, FolderDiff):
         warn(printable(f"diff did not compare {first_few(list(found.left_out), ', ')}"))
     return found
 
 
-def compare(a: Source, b: Source, key: Any, progress: Progress, options: dict[str, Any]) -> Diff:
+def compare(
+    a: Source,
+    b: Source,
+    key: Any,
+    progress: Progress,
+    options: dict[str, Any],
+    tolerances: Tolerances,
+    select: Selection | None,
+) -> Comparison:
+    tolerances = _checked("rtol", tolerances[0]), _checked("atol", tolerances[1])
+    selector = Selector(select)
     key_a, key_b = key if isinstance(key, tuple) else (key, key)
     # A built object may hide any of its content, where its record shows all of it.
     options = options | {"trusted": (), "framework": "numpy"}
@@ -100,30 +111,39 @@ def compare(a: Source, b: Source, key: Any, progress: Progress, options: dict[st
         is_flat = bool(formats & _FLAT_FORMATS)
         is_whole = not is_flat and (len(formats) == 1 or "dcp" not in formats)
         left, right = _Side(first, is_whole), _Side(second, is_whole)
-        shared = [name for name in left.values if name in right.values]
+        chosen = selector.some_among(left.values | right.values)
+        shared = [name for name in left.values if name in right.values and name in chosen]
         tensors = (left.values[name] for name in shared)
         progress.expect(sum(value.nbytes for value in tensors if isinstance(value, LazyTensor)))
         distant = (
             _views_to_compare(left, right, shared) if first._is_remote or second._is_remote else ()
         )
         with naming_errors([first._parts[1], second._parts[1]]), _native.ReadAhead(*distant):
-            verified: set[int | None] = set()
-            changes = {name: _compare(left, right, name, verified, progress) for name in shared}
-            for name, note in () if is_flat else _changes_of_form(left, right, is_whole):
-                known = changes.get(name) or Change("")
-                notes = filter(None, [known.description, note])
-                changes[name] = known._replace(description=", ".join(notes))
-    fields = (
-        [name for name in left.values if name not in right.values],
-        [name for name in right.values if name not in left.values],
-        {name: change for name, change in changes.items() if change},
+            values = _Values(left, right, tolerances, progress)
+            changes = {name: values.compare(name) for name in shared}
+            notes = [] if is_flat else list(_changes_of_form(left, right, is_whole))
+    noted = selector.among(dict(notes))
+    for name, note in notes:
+        if name in noted:
+            changes[name] = with_remark(changes.get(name), note)
+    found = Diff(
+        [name for name in left.values if name not in right.values and name in chosen],
+        [name for name in right.values if name not in left.values and name in chosen],
+        largest_first({name: change for name, change in changes.items() if change}),
     )
     left_out = [str(member.path) for source in (a, b) for member in folders.left_out_of(source)]
-    if not left_out:
-        return Diff(*fields)
-    found = FolderDiff(*fields)
-    found.left_out = list(dict.fromkeys(left_out))
-    return found
+    if left_out:
+        found = FolderDiff(*found)
+        found.left_out = list(dict.fromkeys(left_out))
+    return Comparison(found, len(values.tensors), len(values.tensors & found.changed.keys()))
+
+
+def _checked(option: str, tolerance: Any) -> float:
+    if isinstance(tolerance, str) or not isinstance(tolerance, SupportsFloat):
+        raise TypeError(f"{option} must be a number, not {type(tolerance).__name__}")
+    if not 0 <= float(tolerance) < math.inf:
+        raise ValueError(f"{option} must be finite and not negative, not {tolerance}")
+    return float(tolerance)
 
 
 class _Side:
@@ -248,19 +268,6 @@ def _versions_in(node: Any) -> dict[Any, Any]:
     return {name: version for name, version in found if type(version) in names.SCALARS}
 
 
-def _compare(
-    left: _Side, right: _Side, name: str, verified: set[int | None], progress: Progress
-) -> Change | None:
-    a, b = left.values[name], right.values[name]
-    view_a, view_b = flat.dense_view(a), flat.dense_view(b)
-    if view_a is not None and view_b is not None:
-        return _compare_tensors(view_a, view_b, verified, progress)
-    if view_a is None and view_b is None and left.essences.of(a) == right.essences.of(b):
-        return None
-    old, new = _shown(a), _shown(b)
-    return Change(f"{old} -> {new}" if old != new else f"{old} has other content")
-
-
 def _shown(value: Any) -> str:
     try:
         return reprlib.repr(value)
@@ -268,22 +275,67 @@ def _shown(value: Any) -> str:
         return f"<{type(value).__name__} with too many digits to show>"
 
 
-def _compare_tensors(
-    a: TensorView, b: TensorView, verified: set[int | None], progress: Progress
-) -> Change | None:
-    if a.shape != b.shape:
-        return Change(f"shape {a.shape} -> {b.shape}")
-    notes = [] if a.dtype == b.dtype else [f"dtype {a.dtype.name} -> {b.dtype.name}"]
-    if a.has_data != b.has_data:
-        notes.append("only one has data")
-    if not (a.has_data and b.has_data and (a.dtype == b.dtype or flat.has_casts(a.dtype, b.dtype))):
-        return Change(", ".join(notes)) if notes else None
-    # Checking a view reads all of its storage, which many views may share.
-    storages = {a.storage_id, b.storage_id}
-    count, largest = _native.compare_views(a, b, not storages <= verified, progress)
-    if a.nbytes():
-        verified |= storages
-    if count:
-        amount = "" if largest is None else f", by up to {largest:.6g}"
-        notes.append(f"{count:,} of {a.nbytes() // a.dtype.itemsize:,} elements differ{amount}")
-    return Change(", ".join(notes), count, largest) if notes else None
+class _Values:
+    """Compares the values that both sides have. `tensors` collects the names of the dense ones."""
+
+    def __init__(
+        self, left: _Side, right: _Side, tolerances: Tolerances, progress: Progress
+    ) -> None:
+        self._left, self._right = left, right
+        self._tolerances, self._progress = tolerances, progress
+        self._verified: set[int | None] = set()
+        self.tensors: set[str] = set()
+
+    def compare(self, name: str) -> Change | None:
+        a, b = self._left.values[name], self._right.values[name]
+        view_a, view_b = flat.dense_view(a), flat.dense_view(b)
+        if view_a is not None and view_b is not None:
+            self.tensors.add(name)
+            return self._compare_tensors(view_a, view_b)
+        if view_a is None and view_b is None and self._are_same(a, b):
+            return None
+        old, new = _shown(a), _shown(b)
+        return Change(f"{old} -> {new}" if old != new else f"{old} has other content")
+
+    def _are_same(self, a: Any, b: Any) -> bool:
+        rtol, atol = self._tolerances
+        is_float = isinstance(a, float | complex) or is_instance(a, "numpy", "inexact")
+        if (rtol or atol) and is_float and type(a) is type(b):
+            x, y = complex(a), complex(b)
+            distance = math.hypot(x.real - y.real, x.imag - y.imag)
+            if math.isfinite(distance) and distance <= atol + rtol * math.hypot(y.real, y.imag):
+                return True
+        return bool(self._left.essences.of(a) == self._right.essences.of(b))
+
+    def _compare_tensors(self, a: TensorView, b: TensorView) -> Change | None:
+        if a.shape != b.shape:
+            return Change(f"shape {a.shape} -> {b.shape}")
+        notes = [] if a.dtype == b.dtype else [f"dtype {a.dtype.name} -> {b.dtype.name}"]
+        if a.has_data != b.has_data:
+            notes.append("only one has data")
+        remarks = ", ".join(notes)
+        is_comparable = a.dtype == b.dtype or flat.has_casts(a.dtype, b.dtype)
+        if not (a.has_data and b.has_data and is_comparable):
+            return Change(remarks) if notes else None
+        count, largest, relative = self._measure(a, b)
+        if not count:
+            return Change(remarks, 0, largest) if notes else None
+        elements, amount = (
+            math.prod(a.shape),
+            "" if largest is None else f", by up to {largest:.6g}",
+        )
+        description = ", ".join([*notes, f"{count:,} of {elements:,} elements differ{amount}"])
+        if relative is None:
+            return Change(description, count, largest)
+        change = TensorChange(description, count, largest)
+        change._relative_change, change.elements, change.remarks = relative, elements, remarks
+        return change
+
+    def _measure(self, a: TensorView, b: TensorView) -> tuple[int, float | None, float | None]:
+        # Checking a view reads all of its storage, which many views may share.
+        storages = {a.storage_id, b.storage_id}
+        verify = not storages <= self._verified
+        found = _native.measure_change(a, b, self._tolerances, verify, self._progress)
+        if a.nbytes():
+            self._verified |= storages
+        return found

@@ -107,6 +107,10 @@ class Checkpoint:
     def _lazy_tensors(self) -> dict[str, LazyTensor]:
         return contents.lazy_tensors(_lazy_tree(*self._parts))
 
+    def _unbuilt_tree(self) -> Any:
+        """The tree with a record for every object, so that none of them can hide a tensor."""
+        return _lazy_tree(*self._parts) if self._trusted else self.tree
+
     def _build(self, leaves: list[Any]) -> Any:
         builder = Builder(*self._parts, self._trusted)
         tree = builder.build(leaves)
@@ -131,6 +135,7 @@ class Checkpoint:
                 report_requests()
 
     def close(self) -> None:
+        """Lets go of the files. A lazy tensor that is still alive keeps its own file open."""
         self._open = self._reader = None
         vars(self).pop("tree", None)
         vars(self).pop("tensors", None)
@@ -145,6 +150,16 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._name!r}, {self.format if self._open else 'closed'}>"
+
+    def _repr_html_(self) -> str | None:
+        """The tree of `tensorkeep inspect`, for a notebook. It reads no tensor."""
+        if self._open is None:
+            return None
+        from tensorkeep._operations.notebook import as_html
+
+        # Naming the tensors refuses a tree whose shared values would have too many names.
+        _ = self.tensors
+        return as_html(self._name, self.format, self._unbuilt_tree())
 
 
 def access_for(key: bytes | None, registry: Any) -> Access:

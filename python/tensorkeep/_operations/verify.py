@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorkeep import _native
 from tensorkeep._errors import (
     CheckpointError,
     ChecksumError,
@@ -15,15 +16,23 @@ from tensorkeep._errors import (
     printable,
     warn,
 )
-from tensorkeep._native import Progress
-from tensorkeep._operations import folders
+from tensorkeep._frameworks.views import is_numpy
+from tensorkeep._native import Progress, TensorView
+from tensorkeep._operations import folders, wording
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
 from tensorkeep._operations.formats import FORMATS
 from tensorkeep._operations.locations import Path, StorageOptions, locate_with_base
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._operations.subtrees import dense_view_in_file
 from tensorkeep._pickling.trust import Trusted
+from tensorkeep._values import contents, names
+from tensorkeep._values.lazy import LazyTensor
 from tensorkeep.metrics._library import report_if_checksum
+
+
+class NonFiniteError(CorruptCheckpointError):
+    """The file is sound, but the tensors in `damaged` hold NaN or infinity."""
 
 
 class VerifyReport(NamedTuple):
@@ -70,6 +79,7 @@ class FolderReport(VerifyReport):
 def verify(
     source: Source,
     *,
+    finite: bool = False,
     key: bytes | None = None,
     registry: Any = None,
     trusted: Trusted = (),
@@ -80,13 +90,14 @@ def verify(
     """Reads all of a checkpoint in bounded memory, and checks its structure and its checksums.
 
     Raises `CorruptCheckpointError`, whose `damaged` maps each damaged tensor's name to the cause.
+    With `finite=True`, a tensor that holds NaN or infinity counts as damaged too.
     Of a folder, every checkpoint in it and below it is checked, and the report gives their totals.
     """
     source, base = locate_with_base(source, base, storage_options)
 
     def check(part: Source) -> VerifyReport:
         with Checkpoint(part, key=key, registry=registry, trusted=trusted, base=base) as checkpoint:
-            return verify_opened(checkpoint, _progress)
+            return (_verify_finite if finite else verify_opened)(checkpoint, _progress)
 
     members = folders.members_of(source)
     if all(member.standing == "main" for member in members):
@@ -132,13 +143,13 @@ def _verify_folder(
 
 
 def _joined(errors: dict[str, CorruptCheckpointError], main: str | None) -> CorruptCheckpointError:
-    """The first error, with all the damage. Outside the main file, a name starts with its file."""
+    """The gravest error, with all the damage. A name outside the main file starts with its own."""
     damaged: dict[str, str] = {}
     for file, error in errors.items():
         prefix = "" if file == main else f"{file}: "
         tensors = {prefix + name: cause for name, cause in error.damaged.items()}
         damaged |= tensors if tensors or file == main else {file: error.cause}
-    first, *others = errors
+    first, *others = sorted(errors, key=lambda file: isinstance(errors[file], NonFiniteError))
     error = errors[first]
     error.damaged = damaged
     if others:
@@ -148,7 +159,58 @@ def _joined(errors: dict[str, CorruptCheckpointError], main: str | None) -> Corr
 
 def verify_opened(checkpoint: Checkpoint, progress: Progress | None = None) -> VerifyReport:
     tensors = checkpoint.tensors
-    checksummed, unchecked, failures = checkpoint._parts[0].verify(progress or Progress())
+    return _report(checkpoint, tensors, *checkpoint._parts[0].verify(progress or Progress()))
+
+
+def _verify_finite(checkpoint: Checkpoint, progress: Progress | None) -> VerifyReport:
+    tensors, searched = checkpoint.tensors, _views_of_floats(checkpoint)
+    views = list(searched.values())
+    firsts = _native.first_of_ties(views)
+    distinct = {first: views[first] for first in firsts}
+    with checkpoint._blaming():
+        checksummed, unchecked, failures, counts = _native.verify_finite(
+            checkpoint._parts[0].views(), list(distinct.values()), progress or Progress()
+        )
+    report = _report(checkpoint, tensors, checksummed, unchecked, failures)
+    found = dict(zip(distinct, counts, strict=True))
+    causes = {
+        name: f"{wording.non_finite(*found[first])} in shape {list(view.shape)}"
+        for (name, view), first in zip(searched.items(), firsts, strict=True)
+        if any(found[first])
+    }
+    if not causes:
+        return report
+    where = f"{wording.counted(len(causes), 'tensor')}: {_listed(causes)}"
+    error = NonFiniteError(f"values are not finite in {where}", checkpoint._name)
+    error.damaged = causes
+    raise error
+
+
+def _views_of_floats(checkpoint: Checkpoint) -> dict[str, TensorView]:
+    """Of the tensors, and of the NumPy arrays that were pickled with their numbers."""
+    with checkpoint._blaming():
+        arrays = names.walk(checkpoint._unbuilt_tree(), is_numpy, contents.everything_in)
+        values = names.unique([*checkpoint.tensors.items(), *arrays])
+    views = ((name, dense_view_in_file(value)) for name, value in values.items())
+    return {
+        name: view
+        for name, view in views
+        if view and view.has_data and (view.dtype.is_floating_point or view.dtype.is_complex)
+    }
+
+
+def _listed(damaged: dict[str, str]) -> str:
+    return ", ".join(map(repr, list(damaged)[:20])) + (", ..." if len(damaged) > 20 else "")
+
+
+def _report(
+    checkpoint: Checkpoint,
+    tensors: dict[str, LazyTensor],
+    checksummed: int,
+    unchecked: int,
+    failures: list[tuple[int, Any]],
+) -> VerifyReport:
+    """Raises if there are failures, each of which is a storage's id and its error."""
     if not failures:
         return VerifyReport(checkpoint.format, len(tensors), checksummed, unchecked)
 
@@ -156,10 +218,9 @@ def verify_opened(checkpoint: Checkpoint, progress: Progress | None = None) -> V
     causes = {name: errors.get(tensor._view.storage_id) for name, tensor in tensors.items()}
     damaged = {name: error.cause for name, error in causes.items() if error}
     first = failures[0][1]
-    listed = ", ".join(map(repr, list(damaged)[:20])) + (", ..." if len(damaged) > 20 else "")
     kind = ChecksumError if isinstance(first, ChecksumError) else CorruptCheckpointError
     error = kind(
-        f"{first.cause}; {len(damaged)} of {len(tensors)} tensors are damaged: {listed}",
+        f"{first.cause}; {len(damaged)} of {len(tensors)} tensors are damaged: {_listed(damaged)}",
         first.file or checkpoint._name,
     )
     error.damaged = damaged
