@@ -52,6 +52,9 @@ static struct { int alive; Point point; } events[MOST];
 static Range ranges[MOST];
 static Work *queue;
 static long serial, pageable_bytes, most_queued, waits_with_gil, failure_countdown, failure_code;
+static long downloads, downloaded_bytes, downloads_on_default_stream, stream_waits, device_waits;
+/* Staged bytes went to memory that the driver allocated, and so are copied once more. */
+static long registrations, unregistrations, staged_bytes;
 static char misuses[4096], failing[64];
 static __thread int stack[16], depth;
 
@@ -139,9 +142,14 @@ static void run_until(Point point) {
 
 static Point now(int stream) { return (Point){CURRENT, stream, serial}; }
 
-static CUresult wait_for(int stream) {
+static void note_blocking_call(void) {
     int (*holds_gil)(void) = (int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check");
     waits_with_gil += holds_gil();
+}
+
+static CUresult wait_for(int stream) {
+    note_blocking_call();
+    stream == ANY ? device_waits++ : stream_waits++;
     run_until(now(stream));
     return 0;
 }
@@ -264,12 +272,14 @@ CUresult cuMemFreeHost(void *ptr) { IN_CONTEXT; return release(__func__, (uintpt
 CUresult cuMemHostRegister_v2(void *ptr, size_t len, unsigned flags) {
     IN_CONTEXT; REQUIRE(len > 0 && flags == 1, INVALID_VALUE);
     REQUIRE(!range_at((uintptr_t)ptr) && !range_at((uintptr_t)ptr + len - 1), ALREADY_REGISTERED);
+    note_blocking_call(), registrations++;
     add_range((Range){REGISTERED, (uintptr_t)ptr, ptr, ANY, 1, {.len = len}});
     return 0;
 }
 
 CUresult cuMemHostUnregister(void *ptr) {
     IN_CONTEXT; REQUIRE(msync(ptr, 1, MS_ASYNC) == 0, INVALID_VALUE);
+    note_blocking_call(), unregistrations++;
     return release(__func__, (uintptr_t)ptr, REGISTERED);
 }
 
@@ -294,6 +304,8 @@ CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t len, CUstream h
     Work work = {.to = to, .from = device_bytes(from, len, CURRENT), .len = len};
     REQUIRE(work.from && pinning(to, len) >= 0, INVALID_VALUE);
     enqueue(stream, work);
+    downloads++, downloaded_bytes += len, downloads_on_default_stream += stream < DEVICES;
+    if (pinning(to, len)) staged_bytes += range_at((uintptr_t)to)->kind == HOST ? len : 0;
     if (!pinning(to, len)) run_until(now(stream)), pageable_bytes += len;
     return 0;
 }
@@ -393,7 +405,20 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr base) { IN_CONTEXT; return release(__fu
 /* What the tests ask. */
 
 const char *double_misuses(void) { return misuses; }
-void double_reset(void) { LOCKED; misuses[0] = failing[0] = pageable_bytes = most_queued = waits_with_gil = 0; }
+
+void double_reset_counts(void) {
+    LOCKED;
+    pageable_bytes = most_queued = waits_with_gil = stream_waits = device_waits = 0;
+    downloads = downloaded_bytes = downloads_on_default_stream = staged_bytes = 0;
+    registrations = unregistrations = 0;
+}
+
+void double_reset(void) { double_reset_counts(); LOCKED; misuses[0] = failing[0] = 0; }
+
+#define COUNT(name) long double_##name(void) { return name; }
+COUNT(downloads) COUNT(downloaded_bytes) COUNT(downloads_on_default_stream) COUNT(staged_bytes)
+COUNT(stream_waits) COUNT(device_waits) COUNT(registrations) COUNT(unregistrations)
+
 long double_waits_with_gil(void) { return waits_with_gil; }
 long double_is_initialised(void) { return initialised_by != 0; }
 long double_context_depth(void) { return depth; }

@@ -12,6 +12,11 @@ HAS_GPU = torch.cuda.is_available()
 DEVICES = torch.cuda.device_count() if HAS_GPU else 2
 MIB = 1 << 20
 OUT_OF_MEMORY, LAUNCH_FAILED = 2, 719
+COUNTS = (
+    *("downloads", "downloaded_bytes", "downloads_on_default_stream"),
+    *("staged_bytes", "pageable_bytes", "registrations", "unregistrations"),
+    *("stream_waits", "device_waits", "waits_with_gil"),
+)
 
 
 class Driver:
@@ -43,6 +48,13 @@ class Driver:
         function = getattr(self.library, f"double_{name}")
         function.restype = ctypes.c_long
         return function()
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives a dict that afterwards has the transfers and waits of the block."""
+        self.library.double_reset_counts()
+        yield (counts := {})
+        counts |= {name: self.count(name) for name in COUNTS}
 
     def holdings(self):
         names = ("device_bytes", "registered_bytes", "events", "context_depth")
@@ -143,3 +155,13 @@ class Unversioned(Foreign):
 class MutableUnversioned(Unversioned):
     def __setitem__(self, index, value):
         self.tensor[index] = value
+
+
+# The oldest supported torch makes no versioned capsules, so this stands in for a writable one.
+if not hasattr(torch._C, "_to_dlpack_versioned"):
+
+    class Foreign(MutableUnversioned):
+        def __dlpack__(self, *, stream=None):
+            if self.stream:
+                self.stream.precede(stream or 1)
+            return super().__dlpack__()

@@ -60,3 +60,38 @@ def test_an_arena_that_cannot_be_pinned_still_delivers(double, loader):
     double.fail("cuMemHostRegister_v2")
     batches = [(int(batch[0, 0]), tk.as_storage(batch).is_pinned()) for batch in loader]
     assert (batches[0], [value for value, _ in batches]) == ((0, False), list(range(40)))
+
+
+class ChangingWidths(torch.utils.data.Dataset):
+    """Each width lasts long enough for the worker to give up its memory for the one before."""
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        return torch.full((WIDTH << 2 * (index // 75 % 2),), index % 251, dtype=torch.uint8)
+
+
+@pytest.mark.usefixtures("loader")
+def test_batches_of_varying_size_cost_no_wait_for_the_device(double):
+    stream, copy = double.stream(), tk.UntypedStorage(WIDTH, device=0)
+    batches = iter(StatefulDataLoader(ChangingWidths(), None, num_workers=1, pin_memory=True))
+    with double.counting() as counts:
+        for index in range(290):
+            batch = next(batches)
+            assert index == 0 or tk.as_storage(batch).is_pinned()
+            assert (batch == index % 251).all()
+            stream.copy(copy, batch, "HtoD")
+            if index % 3 == 0:
+                stream.synchronize()
+    assert counts["unregistrations"] > 0
+    assert (counts["device_waits"], counts["waits_with_gil"]) == (0, 0)
+    assert counts["stream_waits"] == len(range(0, 290, 3))
+
+    # A batch that outlives its loader stays pinned until its copy is done.
+    with double.counting() as counts:
+        stream.copy(copy, batch, "HtoD")
+        assert sum(1 for _ in batches) == 10
+        del batches, batch
+    assert counts["waits_with_gil"] == 0
+    assert copy[0] == 289 % 251

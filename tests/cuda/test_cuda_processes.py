@@ -11,6 +11,7 @@ import pytest
 from gpu import HAS_GPU
 
 import tensorkeep as tk
+from tensorkeep._storage import cuda_sharing
 
 U = tk.UntypedStorage
 
@@ -171,3 +172,21 @@ for handle in {declined}, {too_long}:
     assert len(storage.resize_(1)) == 1
     with pytest.raises(RuntimeError):
         U(1)._share_cuda_()
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_kept"), [(PermissionError, True), (ProcessLookupError, False)]
+)
+def test_a_receiver_that_may_not_be_signalled_is_alive(double, monkeypatch, answer, is_kept):
+    def kill(*_):
+        raise answer
+
+    before = double.count("device_bytes")
+    counter, _ = cuda_sharing._lent[U(64, device=0)._share_cuda_()[4]]
+    counter[0] = os.getpid()
+    del _
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "kill", kill)
+        tk.empty_cache()
+    assert (double.count("device_bytes") > before) == is_kept
+    counter[0] = 0
