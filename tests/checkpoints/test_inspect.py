@@ -68,6 +68,25 @@ def test_tensors_that_are_not_dense(file):
     assert found["n"] == {"tensors": 1, "parameters": 7, "nbytes": 14}
 
 
+def test_a_block_quantized_gguf_file(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_token_list([f"token{number}" for number in range(15_000)])
+    writer.add_float32("odd", float("nan"))
+    scheme = gguf.GGMLQuantizationType.Q8_0
+    for number in range(3):
+        blocks = gguf.quantize(np.ones((2, 64), "f4"), scheme)
+        writer.add_tensor(f"blk.{number}.weight", blocks, raw_dtype=scheme)
+    writer.add_tensor("norm.weight", np.ones(64, "f4"))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    found = as_json("inspect", tmp_path / "m.gguf", "--stats")
+    assert (found["parameters"], list(found["stats"])) == (448, ["norm.weight"])
+    text = on_terminal("inspect", tmp_path / "m.gguf")
+    assert re.search(r"blk.\{0..2\}.weight +Q8_0 +3 . \[2, 64\] +384 +408 B", text)
+    assert len(text) < 1000 and len(piped("inspect", tmp_path / "m.gguf")) < 3000
+
+
 def test_a_pipe_gets_every_tensor_under_its_whole_key(file):
     text = piped("inspect", file(model()))
     assert all(f"─ {name}: float32 {list(t.shape)}" in text for name, t in model().items())
@@ -111,7 +130,8 @@ def test_no_nan_is_folded_or_cut_away(file):
     tree = model()
     tree["h.7.attn.bias"][:2] = torch.tensor([np.nan, np.inf])
     text = on_terminal("inspect", file(tree), "--stats", columns=70)
-    assert "1 NaN and 1 infinity" in text and text.endswith("1 tensor: h.7.attn.bias\n")
+    assert re.search(r"NaNs +infs\n(?s:.*)bias( +1){3} +0 +1 +1\n", text)
+    assert text.endswith("1 tensor: h.7.attn.bias\n")
     assert max(map(len, text.splitlines()[1:])) <= 70
     assert re.search(r"h: .* 1 NaN", piped("inspect", file(tree), "--stats", "--depth", 1))
 

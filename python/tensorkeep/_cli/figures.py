@@ -16,11 +16,13 @@ _BARS = " ▁▂▃▄▅▆▇█"
 
 
 class Measured(dict[Subtree, Statistics]):
-    """The statistics of each dense tensor that has data."""
+    """The statistics of each dense tensor that has data, except the bytes of quantized blocks."""
 
     @classmethod
     def below(cls, root: Subtree, progress: Progress) -> Measured:
-        views = {node: node.view for node in root.walk() if node.view and node.view.has_data}
+        blocks = {part for node in root.walk() if node.is_block_quantized for part in node.children}
+        nodes = (node for node in root.walk() if node not in blocks)
+        views = {node: node.view for node in nodes if node.view and node.view.has_data}
         return cls(zip(views, measure(list(views.values()), progress), strict=True))
 
     def of(self, node: Subtree, is_cut_off: bool) -> Statistics | None:

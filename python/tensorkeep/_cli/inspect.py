@@ -35,6 +35,8 @@ Examples:
   tensorkeep inspect last.ckpt --select 'state_dict.*.bias' --stats
   tensorkeep inspect hf://openai-community/gpt2 --json
 """
+# A terminal shows so many entries of the metadata.
+_MOST_METADATA = 60
 
 
 @click.command(epilog=_EXAMPLES)
@@ -92,7 +94,7 @@ def inspect(
         else:
             lines += outline.lines_of(root, depth, measured)
         lines += _sections(checkpoint, left_out, is_terminal() and not shows_all)
-        click.echo("\n".join(lines + (_verdict(measured) if stats else [])))
+        click.echo("\n".join(lines + (_verdict(root, measured) if stats else [])))
 
 
 def _measure(checkpoint: tk.Checkpoint, root: Subtree) -> Measured:
@@ -149,10 +151,13 @@ def _sections(checkpoint: tk.Checkpoint, left_out: list[str], shortens: bool) ->
     ]
     classes = checkpoint.classes
     if shortens:
+        if hidden := len(metadata[_MOST_METADATA:]):
+            metadata[_MOST_METADATA:] = [f"… {hidden:,} more (--all)"]
+        metadata = [cropped(line, room) for line in metadata]
         classes = textwrap.wrap(", ".join(map(printable, classes)), room, break_long_words=False)
     for title, lines in (
         ("bases, from the nearest to the whole checkpoint", opened.bases),
-        ("metadata", [cropped(line, room) for line in metadata] if shortens else metadata),
+        ("metadata", metadata),
         ("transforms", opened.transforms),
         ("classes and functions", classes),
         ("files left out", left_out),
@@ -162,10 +167,12 @@ def _sections(checkpoint: tk.Checkpoint, left_out: list[str], shortens: bool) ->
             yield from (f"  {printable(line)}" for line in lines)
 
 
-def _verdict(measured: Measured) -> list[str]:
+def _verdict(root: Subtree, measured: Measured) -> list[str]:
     bad = [node.name for node, found in measured.items() if found.nans or found.infinities]
-    text = styled("all values are finite", "good")
+    text = styled("no NaN or infinity was found", "good")
     if bad:
         where = f"{wording.counted(len(bad), 'tensor')}: {first_few(bad, ', ')}"
         text = styled(printable(f"values are not finite in {where}"), "bad")
+    if unread := sum(node.is_block_quantized for node in root.walk()):
+        text += f"; not read: {wording.counted(unread, 'block-quantized tensor')}"
     return [""] * is_terminal() + [text]

@@ -10,7 +10,7 @@ from tensorkeep._operations import wording
 from tensorkeep._operations.folding import Row
 
 _COLUMNS = {"dtype": "<", "shape": "<", "params": ">", "size": ">", "share": "<"}
-_COLUMNS |= dict.fromkeys(MOMENTS, ">") | {"histogram": "<"}
+_COLUMNS |= dict.fromkeys(MOMENTS, ">") | {"histogram": "<", "NaNs": ">", "infs": ">"}
 
 
 def tree_table(root: Row, measured: Measured) -> Table:
@@ -74,8 +74,9 @@ class _Lines:
         if found := self._measured.of(node, is_cut_off=not row.children):
             cells |= {title: Text(text) for title, text in moments_of(found).items()}
             cells["histogram"] = Text(sparkline(found.histogram, self._bins_per_bar), "bar")
-            if trouble := wording.non_finite(found.nans, found.infinities):
-                name, remark = Text(row.label, "bad"), Text(trouble, "bad")
+            for title, count in ("NaNs", found.nans), ("infs", found.infinities):
+                if count:
+                    name, cells[title] = Text(row.label, "bad"), Text(f"{count:,}", "bad")
         return Line(branches, name, cells, remark=remark)
 
     def _amounts(self, row: Row, style: str) -> dict[str, Text]:

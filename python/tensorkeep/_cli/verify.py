@@ -62,7 +62,7 @@ def _check(source: Path, *, as_json: bool, finite: bool, **options: Any) -> dict
         raise
     if not as_json:
         summary, newline, files = str(report).partition("\n")
-        summary += "; all values are finite" if finite else ""
+        summary += "; its floating-point tensors are finite" if finite else ""
         click.echo(f"{styled(printable(shown(source)), 'good')}: {summary}{newline}{files}")
     return _facts(report) | ({"finite": True} if finite else {})
 

@@ -58,7 +58,7 @@ class Row(NamedTuple):
 def rows_of(
     root: Subtree, depth: int | None = None, *, folds: bool = True, shows_all: bool = False
 ) -> Row:
-    """`shows_all` keeps all plain values, and the parts of quantized and sparse tensors."""
+    """`folds` also hides the parts of sparse and quantized tensors. `shows_all` hides no value."""
     return _Folder(folds, shows_all).row("", [root], depth)
 
 
@@ -76,7 +76,8 @@ class _Folder:
     def row(self, label: str, members: list[Subtree], depth: int | None) -> Row:
         first = members[0]
         totals = first.totals if len(members) == 1 else total_of(m.totals for m in members)
-        hides_parts = isinstance(first.value, TensorParts) and not self._shows_all
+        hides_parts = isinstance(first.value, TensorParts) and self._folds
+        hides_parts |= first.is_block_quantized and not self._shows_all
         if depth == 0 or hides_parts or not first.children:
             return Row(printable(label), members, totals, [], 0)
         groups, left_out = self._shortened(self._grouped(_corresponding(members)))

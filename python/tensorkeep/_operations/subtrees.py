@@ -95,6 +95,11 @@ class Subtree:
     def is_tensor(self) -> bool:
         return self.view is not None or isinstance(self.value, TensorParts)
 
+    @property
+    def is_block_quantized(self) -> bool:
+        """Whether its one part is bytes that mix scales and codes, as in a GGUF file."""
+        return isinstance(self.value, TensorParts) and self.value.kind == "blocks"
+
     def walk(self, depth: int | None = None) -> Iterator[Subtree]:
         """This one and all below it, in order, down to `depth` levels."""
         pending = [(self, 0)]
@@ -110,7 +115,8 @@ class Subtree:
             origin = "" if type(self.value) is LazyTensor else "NumPy "
             return origin + self.view.dtype.name, str(list(self.view.shape))
         kind, dtype = self.value.kind, self.value.dtype.name
-        return f"{kind} {dtype}", str(list(self.value.shape or ()))
+        what = str(self.value.parts["scheme"]) if self.is_block_quantized else f"{kind} {dtype}"
+        return what, str(list(self.value.shape or ()))
 
     def summary(self) -> str:
         """What the value is, in a few words. They are not yet safe to print."""
