@@ -496,3 +496,15 @@ def test_a_newer_layout_is_refused_and_not_skipped(tmp_path):
     tk.save(newer, tmp_path / "step-000000002", format="dcp")
     with pytest.raises(tk.UnsupportedFormatError, match="layout 2; upgrade"):
         tk.Checkpointer(tmp_path).restore({})
+
+
+def ask_and_close(rank, folder):
+    for turn in range(30):
+        with tk.Checkpointer(folder, handle_sigterm=True) as checkpoints:
+            if turn % 2 and rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+            assert checkpoints.stop_requested == bool(turn % 2)
+
+
+def test_closing_right_after_a_question_to_all_ranks_does_not_hang(launch, tmp_path):
+    launch(2, ask_and_close, tmp_path)

@@ -43,6 +43,10 @@ class GroupRanks(Ranks):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group: Any = None
+        # It outlives the group. If gloo's thread had to free it, that would need the GIL, which
+        # torch 2.7 holds while it waits for the thread to end.
+        with torch.inference_mode(False):
+            self._count = torch.zeros(1, dtype=torch.int64, device="cpu")
         if self.size > 1:
             self._group = dist.new_group(backend="gloo", timeout=_timeout_of_training())
 
@@ -83,7 +87,7 @@ class GroupRanks(Ranks):
     def any(self, flag: bool) -> bool:
         if self._group is None:
             return flag
-        count = torch.tensor([int(flag)], device="cpu")
+        count = self._count.fill_(flag)
         try:
             self._group.allreduce([count]).wait()
         except RuntimeError as error:
