@@ -536,7 +536,7 @@ def git_lfs_pointer(p):
     )
 
 
-@kind(".zip", mentions=["model.pth"])
+@kind(".zip", holds=lambda: {"model.pth": plain()})
 def checkpoint_inside_zip(p):
     rezip(p, {"model.pth": saved(plain())}, zipfile.ZIP_DEFLATED)
 

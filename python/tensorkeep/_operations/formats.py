@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from tensorkeep import _native
 
 FORMATS = {format.name: format for format in _native.formats()}
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.is_writable)
+# Their suffixes only suggest them, since any tree can be saved under such a name.
+NUMPY_FORMATS = ("npz", "npy")
 
 
 def by_suffix(name: str) -> str | None:
     """The format that a file of this name is saved in, if its suffix is a checkpoint's."""
-    return next((key for key in FORMATS if name.endswith(tuple(FORMATS[key].suffixes))), None)
+    keys = (key for key in FORMATS if key not in NUMPY_FORMATS)
+    return next((key for key in keys if name.endswith(tuple(FORMATS[key].suffixes))), None)
+
+
+def text_metadata(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Metadata as the writable formats hold it: a GGUF file's numbers and lists become JSON."""
+    import json
+
+    def is_text(value: Any) -> bool:
+        return isinstance(value, str) and value.encode(errors="replace").decode() == value
+
+    return {key: value if is_text(value) else json.dumps(value) for key, value in metadata.items()}

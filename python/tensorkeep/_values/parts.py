@@ -77,12 +77,18 @@ def _subclass(_cls: Any, dtype: Any, shape: Any, *_: Any) -> Description:
     return Description("subclass", shape, dtype, {})
 
 
+def _blocks(blocks: Any, scheme: str, shape: Any) -> Description:
+    return Description("blocks", shape, blocks.dtype, {"blocks": blocks, "scheme": scheme})
+
+
 COMPOSITES: dict[str, Callable[..., Description]] = {
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_nested_tensor": _nested,
     "torch.nested._internal.nested_tensor._rebuild_njt": _jagged,
     "torch._utils._rebuild_wrapper_subclass": _subclass,
+    # The formats crate spells a block-quantized tensor of a GGUF file so.
+    "torch._tensor.<blocks>": _blocks,
 }
 
 
@@ -128,6 +134,7 @@ class TensorParts(PartsBase):
 
     @property
     def kind(self) -> str:
+        """How the parts make a tensor, such as `"sparse_coo"` or `"quantized"`."""
         return self._describe().kind
 
     @property
@@ -139,22 +146,29 @@ class TensorParts(PartsBase):
 
     @property
     def dtype(self) -> _native.dtype:
+        """The type of the elements of the whole tensor."""
         return _native._as_dtype(self._describe().dtype)
 
     @property
     def parts(self) -> dict[str, Any]:
+        """The arrays and values that the tensor is made of, by name."""
         return self._describe().parts
 
     @property
     def _buildable(self) -> bool:
         """Whether `to_torch` can work. A subclass that wraps other tensors needs its class."""
         wrapper = self._wrapper
-        return self.kind != "subclass" or (
+        return self.kind not in ("subclass", "blocks") or (
             wrapper is not None and wrapper.trusted_class is not None
         )
 
     def to_torch(self) -> Any:
         """The torch tensor. Lazy parts are loaded."""
+        if self.kind == "blocks":
+            scheme = printable(str(self.parts["scheme"]))
+            raise TypeError(
+                f"torch has no {scheme} tensors; pass parts['blocks'] to gguf.dequantize"
+            )
         if not self._buildable:
             raise TypeError(f"{self.qualname} is needed to build the tensor; pass it in trusted=")
         args, wrapper = self.args or (), self._wrapper

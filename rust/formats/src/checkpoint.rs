@@ -1,15 +1,23 @@
 //! What every format opens as.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{Graph, Id, Node};
 
 use crate::source::{ChunkCache, Spills};
+use crate::wrapping::Nesting;
 use crate::{Access, Format, Storage, Tensor};
 
 pub type Metadata = IndexMap<String, String>;
+
+/// Metadata whose values are numbers, text and lists of them, as a dict in a graph of its own.
+pub struct TypedMetadata {
+    pub graph: Graph,
+    pub table: Id,
+}
 
 /// What kind of object a view is in the saved tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +69,8 @@ pub struct Contents {
     pub graph: Graph,
     pub entries: Vec<Entry>,
     pub metadata: Metadata,
+    /// What a GGUF file has in place of `metadata`.
+    pub typed_metadata: Option<Arc<TypedMetadata>>,
     /// Whether a safetensors header has an entry for the metadata even if that is empty.
     pub lists_metadata: bool,
     /// A safetensors file's entries, by index, in the order of their data.
@@ -80,6 +90,7 @@ pub struct Contents {
     pub(crate) spills: Spills,
     pub(crate) chunks: ChunkCache,
     pub(crate) access: Access,
+    pub(crate) nesting: Nesting,
     /// Whether this is a file inside a pickle, which may not hold another.
     pub(crate) is_embedded: bool,
 }

@@ -8,7 +8,7 @@ use crate::error::invalid;
 use crate::open::Found;
 use crate::output::Draft;
 use crate::source::{Folder, Span};
-use crate::{Contents, Result, safetensors, sharded, tk, torch};
+use crate::{Contents, Result, gguf, numpy, safetensors, sharded, tk, torch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -21,6 +21,12 @@ pub enum Format {
     Sharded,
     Distributed,
     Tk,
+    Zero,
+    Ranks,
+    Npy,
+    Npz,
+    Gguf,
+    Archive,
 }
 
 /// Reads a file into the contents. The folder is the one that the file lies in, if that is known.
@@ -48,6 +54,8 @@ pub struct Description {
     pub is_flat: bool,
     pub takes_transforms: bool,
     pub is_writable: bool,
+    /// Such a file in a folder is more often data than a checkpoint, so the folder passes it over.
+    is_mostly_data: bool,
     /// `None` for a folder, and for a format that another's reader tells from its own.
     reader: Option<(Sniff, Read)>,
     /// `None` unless it is written as one file.
@@ -63,13 +71,19 @@ const fn read_only(format: Format, name: &'static str) -> Description {
         is_flat: false,
         takes_transforms: false,
         is_writable: false,
+        is_mostly_data: false,
         reader: None,
         draft: None,
     }
 }
 
 /// A file is read by the first row that recognises it.
-pub static FORMATS: [Description; 9] = [
+pub static FORMATS: [Description; 15] = [
+    // With 123 tensors, a GGUF file starts as safetensors does.
+    Description {
+        reader: Some((gguf::matches, gguf::read)),
+        ..read_only(Format::Gguf, "gguf")
+    },
     Description {
         suffixes: &[".safetensors"],
         is_flat: true,
@@ -109,7 +123,8 @@ pub static FORMATS: [Description; 9] = [
             |head| matches!(head, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]),
             |contents, file, _| torch::read_zip(contents, file),
         )),
-        draft: Some(|contents, root, options| {
+        draft: Some(|mut contents, root, options| {
+            gguf::quantized::to_attributes(&mut contents.graph);
             Ok(Box::new(torch::draft(contents, root, options.cast)?))
         }),
         ..read_only(Format::Torch, "torch")
@@ -126,6 +141,32 @@ pub static FORMATS: [Description; 9] = [
         ..read_only(Format::Pickle, "pickle")
     },
     read_only(Format::Legacy, "legacy"),
+    Description {
+        suffixes: &[numpy::SUFFIX],
+        is_writable: true,
+        is_mostly_data: true,
+        reader: Some((numpy::matches, |contents, file, _| {
+            numpy::read(contents, file)
+        })),
+        draft: Some(|contents, root, options| {
+            Ok(Box::new(numpy::draft_npy(&contents, root, options.cast)?))
+        }),
+        ..read_only(Format::Npy, "npy")
+    },
+    Description {
+        suffixes: &[".npz"],
+        has_checksums: true,
+        is_writable: true,
+        is_mostly_data: true,
+        draft: Some(|contents, root, options| {
+            Ok(Box::new(numpy::draft_npz(&contents, root, options.cast)?))
+        }),
+        ..read_only(Format::Npz, "npz")
+    },
+    Description {
+        has_checksums: true,
+        ..read_only(Format::Archive, "archive")
+    },
     Description {
         reader: Some((
             |head| head.get(257..262) == Some(b"ustar"),
@@ -145,6 +186,14 @@ pub static FORMATS: [Description; 9] = [
         is_writable: true,
         ..read_only(Format::Distributed, "dcp")
     },
+    Description {
+        has_checksums: true,
+        ..read_only(Format::Zero, "zero")
+    },
+    Description {
+        has_checksums: true,
+        ..read_only(Format::Ranks, "ranks")
+    },
 ];
 
 impl Format {
@@ -154,15 +203,28 @@ impl Format {
     }
 }
 
+fn recognise(head: &[u8]) -> Option<(Format, Read)> {
+    FORMATS.iter().find_map(|row| {
+        let (sniff, read) = row.reader?;
+        sniff(head).then_some((row.format, read))
+    })
+}
+
 /// The reader of the format whose files start with `head`.
 pub(crate) fn reader_for(head: &[u8]) -> Option<Read> {
-    let mut readers = FORMATS.iter().filter_map(|row| row.reader);
-    readers.find(|(sniff, _)| sniff(head)).map(|(_, read)| read)
+    recognise(head).map(|(_, read)| read)
+}
+
+/// As [`reader_for`], inside an archive. There JSON is no index, since each shard is a member too.
+pub(crate) fn member_reader_for(head: &[u8]) -> Option<Read> {
+    let found = recognise(head).filter(|&(format, _)| format != Format::Sharded);
+    found.map(|(_, read)| read)
 }
 
 /// Whether a file of this name is a checkpoint by its suffix.
 pub(crate) fn has_known_suffix(name: &str) -> bool {
-    let mut suffixes = FORMATS.iter().flat_map(|row| row.suffixes);
+    let rows = FORMATS.iter().filter(|row| !row.is_mostly_data);
+    let mut suffixes = rows.flat_map(|row| row.suffixes);
     suffixes.any(|suffix| name.ends_with(suffix))
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{IntoPyDict, PyType};
 use tensorkeep_formats::source::{FileSource, Span};
 use tensorkeep_formats::{Checkpoint, Result, bulk, open_location, open_source_with};
 
@@ -114,9 +114,14 @@ impl OpenedFile {
         self.checkpoint.format.name()
     }
 
+    /// A new dict each time. Only a GGUF file has values that are not text.
     #[getter]
-    fn metadata(&self) -> Vec<(&String, &String)> {
-        self.checkpoint.contents.metadata.iter().collect()
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let contents = &self.checkpoint.contents;
+        match &contents.typed_metadata {
+            Some(typed) => build(&typed.graph, typed.table, py.None().bind(py), Vec::new()),
+            None => Ok(contents.metadata.iter().into_py_dict(py)?.into_any()),
+        }
     }
 
     #[getter]

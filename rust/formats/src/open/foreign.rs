@@ -17,9 +17,9 @@ const PLACEHOLDERS: &[(&[u8], &str)] = &[
     ),
 ];
 
-/// Sound files of other kinds. joblib compresses with any of several codecs.
+/// Sound files of kinds that a folder's checkpoints are not. joblib compresses with any of several codecs.
 const KINDS: &[(&[u8], &str)] = &[
-    (b"GGUF", "a GGUF file"),
+    (b"GGUF", "a GGUF file whose version is damaged"),
     (b"lmgg", "a GGML file"),
     (b"tjgg", "a GGML file"),
     (b"\x89HDF", "an HDF5 file"),

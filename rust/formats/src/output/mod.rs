@@ -1,8 +1,10 @@
 //! Writing: a [`Draft`] is streamed into a [`Sink`].
 
+mod growth;
 mod sequence;
 mod snapshot;
 
+pub(crate) use growth::check_growth;
 pub use sequence::{Piece, PieceId, Sequence};
 pub use snapshot::snapshot;
 use tensorkeep_store::{Condition, Create, Location, Naming};

@@ -73,6 +73,8 @@ struct Placed {
     crc_offsets: Vec<u64>,
     /// Where a table of the CRCs of its blocks goes, and the size of a block.
     block_table: Option<(u64, u64)>,
+    /// Whether the next piece's CRC covers this one too.
+    is_prefix: bool,
 }
 
 /// The CRC of a run of a piece, which ends `end` bytes into it and lies within one step.
@@ -118,8 +120,21 @@ impl Sequence {
             piece,
             crc_offsets: Vec::new(),
             block_table: None,
+            is_prefix: false,
         });
         PieceId(self.pieces.len() - 1)
+    }
+
+    /// Appends two pieces that have one CRC, which must be asked for.
+    pub(crate) fn push_with_prefix(&mut self, prefix: Vec<u8>, piece: Piece) -> PieceId {
+        if !prefix.is_empty() {
+            let prefix = self.push(Piece::Bytes(prefix));
+            if piece.size() == 0 {
+                return prefix;
+            }
+            self.pieces[prefix.0].is_prefix = true;
+        }
+        self.push(piece)
     }
 
     /// Appends the four bytes of an earlier piece's CRC-32, which is worked out during the write.
@@ -191,7 +206,7 @@ impl Sequence {
                 if in_order {
                     piece.read(pass, at as usize, part)?;
                 }
-                if !placed.crc_offsets.is_empty() {
+                if placed.is_prefix || !placed.crc_offsets.is_empty() {
                     let crc = Hasher::new_with_initial_len(crc32(part), part.len() as u64);
                     shares.push(Share {
                         placed,
@@ -230,7 +245,7 @@ impl Checksums {
             ref crc,
         } in shares
         {
-            let ends_piece = end == placed.piece.size();
+            let ends_piece = end == placed.piece.size() && !placed.is_prefix;
             self.of_piece.combine(crc);
             if let Some((table, block_size)) = placed.block_table {
                 self.of_block.combine(crc);

@@ -11,7 +11,7 @@ use crate::open::Found;
 use crate::source::{Folder, Span};
 use crate::tensor::Record;
 use crate::zip::ZipReader;
-use crate::{Contents, Format, Metadata, Result, Storage};
+use crate::{Contents, Format, Metadata, Result, Storage, gguf, wrapping};
 
 /// Named records, wherever they are kept.
 pub(crate) trait Archive {
@@ -66,7 +66,9 @@ impl Archive for Folder {
 
 pub(crate) fn read_zip(contents: &mut Contents, source: &Span) -> Result<Found> {
     let zip = ZipReader::open(source, &contents.spills)?;
-    let prefix = find_prefix(&zip)?;
+    let Some(prefix) = find_prefix(&zip)? else {
+        return read_other_zip(contents, source, &zip);
+    };
     let storages = format!("{prefix}data/");
     zip.check_names(|key| !key.starts_with(&storages) && !key.contains("/code/"))?;
     read_archive(contents, &mut Zipped { zip, prefix })
@@ -76,11 +78,30 @@ pub(crate) fn read_unzipped(contents: &mut Contents, mut folder: Folder) -> Resu
     read_archive(contents, &mut folder)
 }
 
-fn find_prefix(zip: &ZipReader) -> Result<String> {
-    let holding = |record: &'static str| {
-        let prefixes = zip.keys().filter_map(move |key| key.strip_suffix(record));
-        prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('/'))
-    };
+/// The folders that hold a record of this name.
+fn holders<'a>(zip: &'a ZipReader, record: &'a str) -> impl Iterator<Item = &'a str> {
+    let prefixes = zip.keys().filter_map(move |key| key.strip_suffix(record));
+    prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('/'))
+}
+
+fn read_other_zip(contents: &mut Contents, source: &Span, zip: &ZipReader) -> Result<Found> {
+    zip.check_names(|key| key.ends_with("kl") || key.contains("data."))?;
+    // A torch zip that has lost its pickle has one of these, and so has a `torch.package` file.
+    let mut own_records = ["byteorder", "data/0", ".data/version"].into_iter();
+    if own_records.all(|record| holders(zip, record).next().is_none())
+        && let Some(found) = wrapping::read_zip(contents, source, zip)?
+    {
+        return Ok(found);
+    }
+    Err(unsupported!(
+        "it is a zip with no data.pkl and no checkpoint inside. It holds {:?}",
+        zip.sample_names()
+    ))
+}
+
+/// The folder of `data.pkl`, if the zip has one.
+fn find_prefix(zip: &ZipReader) -> Result<Option<String>> {
+    let holding = |record| holders(zip, record);
     let mut prefixes: Vec<_> = holding("data.pkl").collect();
     prefixes.sort_by_key(|prefix| (prefix.matches('/').count(), *prefix));
     match prefixes[..] {
@@ -89,7 +110,7 @@ fn find_prefix(zip: &ZipReader) -> Result<String> {
                 "the zip holds several checkpoints, such as {first:?} and {second:?}; extract one"
             ))
         }
-        [first, ..] => Ok(first.into()),
+        [first, ..] => Ok(Some(first.into())),
         [] if holding("archive_format").next().is_some() => Err(unsupported!(
             "it is a program from torch.export (.pt2); save the module's state_dict() instead"
         )),
@@ -98,13 +119,7 @@ fn find_prefix(zip: &ZipReader) -> Result<String> {
                 "it is a TorchScript archive from before torch 1.3 (model.json), which torch no longer reads either"
             ))
         }
-        [] => {
-            zip.check_names(|key| key.ends_with("kl") || key.contains("data."))?;
-            Err(unsupported!(
-                "it is a zip with no data.pkl; if it wraps a checkpoint, extract it. It holds {:?}",
-                zip.sample_names()
-            ))
-        }
+        [] => Ok(None),
     }
 }
 
@@ -176,6 +191,7 @@ fn read_pickle(
         };
         id.entry(storage, big_endian).map(Some)
     })?;
+    gguf::quantized::from_attributes(&mut contents.graph, start);
     Ok(Some(root))
 }
 

@@ -1,7 +1,6 @@
 //! Reads torch's first format: a tar of a storage table, a tensor table and a pickle.
 
 use std::collections::HashMap;
-use std::io;
 
 use tensorkeep_pickle::{Graph, Id};
 
@@ -11,25 +10,43 @@ use crate::error::{corrupt, over_limit, unsupported};
 use crate::open::Found;
 use crate::source::Span;
 use crate::tensor::Record;
+use crate::wrapping::{self, TarListing};
 use crate::{Contents, Entry, Error, Format, Layout, Result, Tensor};
 
-pub(crate) fn read_tar(contents: &mut Contents, source: &Span) -> Result<Found> {
-    let members = list(source).map_err(|error| Error::from_decoder(error, "the tar"))?;
-    let member = |wanted: &str| match members.iter().find(|(name, ..)| name == wanted) {
-        Some(&(_, offset, size)) => source.slice(offset, size),
-        None => {
-            let names: Vec<_> = members.iter().map(|(name, ..)| name).take(8).collect();
-            Err(unsupported!(
-                "it is a tar with no {wanted:?} member; if it wraps a checkpoint, extract it. It holds {names:?}"
-            ))
-        }
-    };
-    let mut tables = Tables::default();
-    tables.read_storages(&mut Pickles::new(&member("storages")?))?;
-    tables.read_tensors(&mut Pickles::new(&member("tensors")?))?;
+const MEMBERS: [&str; 3] = ["storages", "tensors", "pickle"];
 
-    let (start, pickle) = (contents.graph.len(), member("pickle")?);
-    let root = Pickles::new(&pickle).next(&mut contents.graph)?;
+pub(crate) fn read_tar(contents: &mut Contents, source: &Span) -> Result<Found> {
+    let mut listing = TarListing::read(source);
+    let own = MEMBERS.map(|name| listing.files.get(name).cloned());
+    if let [Some(storages), Some(tensors), Some(pickle)] = &own {
+        return read_members(contents, storages, tensors, pickle);
+    }
+    if let Some(fault) = listing.fault.take() {
+        return Err(fault);
+    }
+    if own.iter().flatten().count() < 2
+        && let Some(found) = wrapping::read_tar(contents, source, &listing)?
+    {
+        return Ok(found);
+    }
+    let names: Vec<_> = listing.files.keys().take(8).collect();
+    Err(unsupported!(
+        "it is a tar with neither torch's {MEMBERS:?} nor a checkpoint inside. It holds {names:?}"
+    ))
+}
+
+fn read_members(
+    contents: &mut Contents,
+    storages: &Span,
+    tensors: &Span,
+    pickle: &Span,
+) -> Result<Found> {
+    let mut tables = Tables::default();
+    tables.read_storages(&mut Pickles::new(storages))?;
+    tables.read_tensors(&mut Pickles::new(tensors))?;
+
+    let start = contents.graph.len();
+    let root = Pickles::new(pickle).next(&mut contents.graph)?;
     contents.pickled_size += pickle.size();
     rebuild(contents, start, |graph, key| {
         storage_key(graph, key)
@@ -37,21 +54,6 @@ pub(crate) fn read_tar(contents: &mut Contents, source: &Span) -> Result<Found> 
             .transpose()
     })?;
     Ok(Found::new(Format::Tar, root))
-}
-
-/// Each member's name, offset and size.
-fn list(source: &Span) -> io::Result<Vec<(String, u64, u64)>> {
-    let mut archive = ::tar::Archive::new(source.reader());
-    // Raw entries: the library would read an extended header of any declared size into memory.
-    let entries = archive.entries_with_seek()?.raw(true).take(64);
-    let describe = |entry: ::tar::Entry<_>| {
-        (
-            String::from_utf8_lossy(&entry.path_bytes()).into_owned(),
-            entry.raw_file_position(),
-            entry.size(),
-        )
-    };
-    entries.map(|entry| entry.map(describe)).collect()
 }
 
 #[derive(Default)]

@@ -1,5 +1,6 @@
 //! The zip container.
 
+pub(crate) mod headers;
 mod reader;
 mod writer;
 

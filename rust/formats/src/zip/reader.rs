@@ -4,12 +4,14 @@ use compact_str::CompactString;
 use foldhash::{HashMap, HashMapExt};
 use rawzip::{CompressionMethod, ZipLocator};
 use smallvec::SmallVec;
+use tensorkeep_store::distant::Extent;
 
 use super::{LOCAL_HEADER_SIZE, LOCAL_SIGNATURE};
 use crate::error::{corrupt, over_limit, unsupported};
 use crate::source::{Codec, Decoded, Span, Spills};
 use crate::tensor::Record;
 use crate::tensor::block_crcs::{self, BlockCrcs};
+use crate::wrapping::Member;
 use crate::{Error, Result};
 
 /// Deflate cannot pack more than 1032 bytes into one.
@@ -28,6 +30,7 @@ pub struct ZipReader {
     /// `None` marks a name that occurs twice.
     by_name: HashMap<CompactString, Option<usize>>,
     has_crcs: bool,
+    directory_offset: u64,
     spills: Spills,
 }
 
@@ -119,6 +122,7 @@ impl ZipReader {
             entries,
             by_name,
             has_crcs,
+            directory_offset: archive.directory_offset(),
             spills: spills.clone(),
         })
     }
@@ -126,6 +130,34 @@ impl ZipReader {
     /// The names as they are looked up, in no order.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
         self.by_name.keys().map(CompactString::as_str)
+    }
+
+    pub fn directory_offset(&self) -> u64 {
+        self.directory_offset
+    }
+
+    /// The files in the directory's order, under their names as they are written.
+    pub fn members(&self) -> impl Iterator<Item = Result<Member>> {
+        let member = |entry: &ZipEntry| {
+            let (is_deflated, payload) = (entry.is_deflated()?, entry.payload(&self.source)?);
+            let name = entry.name().into_string();
+            Ok((!name.ends_with('/')).then(|| Member {
+                name,
+                deflated: is_deflated.then(|| payload.clone()),
+                span: entry.decoded(payload, is_deflated, &self.spills),
+                crc: self.has_crcs.then_some(entry.crc),
+            }))
+        };
+        self.entries
+            .iter()
+            .map(member)
+            .filter_map(Result::transpose)
+    }
+
+    /// What reading each entry's header and its first `len` stored bytes would download.
+    pub fn starts_of_members(&self, len: u64) -> Vec<Extent> {
+        let start = |entry: &ZipEntry| entry.extent(&self.source, len.min(entry.stored_size));
+        self.entries.iter().filter_map(start).collect()
     }
 
     /// The first few names, for a message.
@@ -181,43 +213,12 @@ impl ZipReader {
 
     fn record_of(&self, entry: &ZipEntry) -> Result<Record> {
         let (name, size) = (entry.name(), entry.size);
-        let deflated = match entry.method {
-            _ if entry.encrypted => {
-                return Err(unsupported!(
-                    "zip entry {name:?} is protected by a password"
-                ));
-            }
-            CompressionMethod::STORE if size == entry.stored_size => false,
-            CompressionMethod::DEFLATE
-                if size <= entry.stored_size.saturating_mul(MOST_INFLATION) =>
-            {
-                true
-            }
-            CompressionMethod::STORE | CompressionMethod::DEFLATE => {
-                return Err(corrupt!(
-                    "zip entry {name:?} cannot hold {size} bytes in {}",
-                    entry.stored_size
-                ));
-            }
-            method => {
-                return Err(unsupported!(
-                    "zip entry {name:?} is compressed with method {method}; extract the zip first"
-                ));
-            }
-        };
+        let is_deflated = entry.is_deflated()?;
         let (crc, block_crcs) = (self.has_crcs.then_some(entry.crc), entry.block_crcs.clone());
         let (entry, source, spills) = (entry.clone(), self.source.clone(), self.spills.clone());
-        let most =
-            LOCAL_HEADER_SIZE + entry.raw_name.len() as u64 + USUAL_EXTRA + entry.stored_size;
-        let extent = source.extent(entry.header_offset..entry.header_offset.saturating_add(most));
-        let container = (&self.source, extent);
+        let container = (&self.source, entry.extent(&source, entry.stored_size));
         Ok(Record::deferred(name, size, crc, container, move || {
-            let payload = entry.payload(&source)?;
-            Ok(if deflated {
-                Decoded::with_size(payload, Codec::Deflate, size, &spills)
-            } else {
-                payload
-            })
+            Ok(entry.decoded(entry.payload(&source)?, is_deflated, &spills))
         })
         .with_block_crcs(block_crcs))
     }
@@ -239,6 +240,52 @@ impl ZipEntry {
         } else {
             key
         }
+    }
+
+    /// Fails if it is stored in any other way than as it is or deflated.
+    fn is_deflated(&self) -> Result<bool> {
+        let size = self.size;
+        Ok(match self.method {
+            _ if self.encrypted => {
+                return Err(unsupported!(
+                    "zip entry {:?} is protected by a password",
+                    self.name()
+                ));
+            }
+            CompressionMethod::STORE if size == self.stored_size => false,
+            CompressionMethod::DEFLATE
+                if size <= self.stored_size.saturating_mul(MOST_INFLATION) =>
+            {
+                true
+            }
+            CompressionMethod::STORE | CompressionMethod::DEFLATE => {
+                return Err(corrupt!(
+                    "zip entry {:?} cannot hold {size} bytes in {}",
+                    self.name(),
+                    self.stored_size
+                ));
+            }
+            method => {
+                return Err(unsupported!(
+                    "zip entry {:?} is compressed with method {method}; extract the zip first",
+                    self.name()
+                ));
+            }
+        })
+    }
+
+    fn decoded(&self, payload: Span, is_deflated: bool, spills: &Spills) -> Span {
+        if is_deflated {
+            Decoded::with_size(payload, Codec::Deflate, self.size, spills)
+        } else {
+            payload
+        }
+    }
+
+    /// About where its header and the first `len` stored bytes lie, in a distant file.
+    fn extent(&self, source: &Span, len: u64) -> Option<Extent> {
+        let most = LOCAL_HEADER_SIZE + self.raw_name.len() as u64 + USUAL_EXTRA + len;
+        source.extent(self.header_offset..self.header_offset.saturating_add(most))
     }
 
     fn payload(&self, source: &Span) -> Result<Span> {
