@@ -1,4 +1,4 @@
-"""Fills corpus/ with small valid inputs for each checkpoint target:  python fuzz/seed.py"""
+"""Makes small valid inputs for each checkpoint target:  python fuzz/seed.py"""
 
 import json
 import pickle
@@ -8,20 +8,26 @@ import zipfile
 from pathlib import Path
 
 import torch
+from seeding import HERE, LARGEST, SEPARATOR, add
 
-HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests" / "checkpoints"))
-import awkward  # noqa: E402
+import awkward
 
-SEPARATOR = b"====="
 # Without CRCs, mutations get past the container to the pickle. These kinds need theirs to be made.
 NEED_CRCS = ("zip", "big_endian", "flipped")
+# The kinds whose inputs are committed, by target.
+KEPT = {
+    "torch_zip": ("no_crc", "tied_weights", "sparse_tensors", "rezipped_deflated", "zip64_records"),
+    "legacy": ("legacy_stream", "legacy_python2_string", "plain_pickle_of_tensors"),
+    "tar": ("legacy_tar",),
+    "safetensors": ("st_unaligned", "st_bf16_and_fp8", "st_scalars_and_empties"),
+    "dcp": ("dcp_zstd", "dcp_safetensors_payload"),
+}
 
 
-def add(target: str, name: str, data: bytes) -> None:
-    if len(data) < 16_384:
-        (HERE / "corpus" / target).mkdir(parents=True, exist_ok=True)
-        (HERE / "corpus" / target / name).write_bytes(data)
+def add_if_small(target: str, kind: str, data: bytes) -> None:
+    if (is_kept := kind in KEPT.get(target, ())) or len(data) < LARGEST:
+        add(target, kind, data, is_kept=is_kept)
 
 
 def add_kind(name: str, folder: Path) -> None:
@@ -29,14 +35,14 @@ def add_kind(name: str, folder: Path) -> None:
     make(path := folder / (name + suffix))
     if (path / ".metadata").exists():
         files = [path / ".metadata", *sorted(path.glob("*.distcp"))]
-        add("dcp", name, SEPARATOR.join(file.read_bytes() for file in files))
+        add_if_small("dcp", name, SEPARATOR.join(file.read_bytes() for file in files))
     elif path.is_file():
         data = path.read_bytes()
         for target in ("torch_zip", "legacy", "tar", "safetensors"):
-            add(target, name, data)
+            add_if_small(target, name, data)
         if name != "checkpoint_inside_zip" and zipfile.is_zipfile(path):
             start = data.find(b"\x80\x02")
-            add("pickle", name, data[start : start + 4000])
+            add_if_small("pickle", name, data[start : start + 4000])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 //! What every format's target does with whatever opens. Errors are fine; panics and hangs are not.
 
+use std::path::Path;
+
+use tempfile::TempDir;
 use tensorkeep_buffer::Buffer;
 use tensorkeep_formats::output::{Draft, Order, Sink};
 use tensorkeep_formats::source::Span;
@@ -12,10 +15,7 @@ use tensorkeep_kernels::DType;
 use tensorkeep_store::Location;
 
 const MOST_BYTES: usize = 1 << 20;
-const DELTA_BASE: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/../tests/transforms/golden/delta-base.v1.tk"
-);
+const DELTA_BASE: &str = "tests/transforms/golden/delta-base.v1.tk";
 
 struct Discard;
 
@@ -40,7 +40,16 @@ pub fn open_file(data: &[u8], offset: usize, signature: &[u8]) {
 }
 
 /// Opens a folder of files, which `=====` separates in `data`.
-pub fn open_folder(mut data: &[u8], names: &[&str]) {
+pub fn open_folder(data: &[u8], names: &[&str]) {
+    _ = open_path(write_folder(data, names).path()).and_then(use_all);
+}
+
+/// As [`open_folder`], but opens the first of the files.
+pub fn open_first_of(data: &[u8], names: &[&str]) {
+    _ = open_path(&write_folder(data, names).path().join(names[0])).and_then(use_all);
+}
+
+fn write_folder(mut data: &[u8], names: &[&str]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for name in names {
         let end = data
@@ -50,13 +59,17 @@ pub fn open_folder(mut data: &[u8], names: &[&str]) {
         std::fs::write(folder.path().join(name), &data[..end]).unwrap();
         data = data.get(end + 5..).unwrap_or_default();
     }
-    _ = open_path(folder.path()).and_then(use_all);
+    folder
 }
 
 /// Opens `data` as a delta of one base, whatever name it records. Also patches zeros with it.
 pub fn open_delta(data: &[u8]) {
     let mut access = Access::default();
-    access.base = BaseChoice::At(Location::local(DELTA_BASE));
+    let folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    let base = folders
+        .map(|folder| folder.join(DELTA_BASE))
+        .find(|path| path.exists());
+    access.base = BaseChoice::At(Location::local(base.unwrap()));
     let source = Span::new(Buffer::from(data.to_vec()), "input");
     let Ok(checkpoint) = open_source_with(&source, &access) else {
         return;
