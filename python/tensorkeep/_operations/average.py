@@ -76,12 +76,13 @@ class Average(Conversion):
         self._means = Means(shares, self._cast)
 
     def _tensors_of(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        self._means.begin(checkpoint._name, self._edits.chosen_in(checkpoint))
+        tensors = self._edits.chosen_in(checkpoint)
+        self._means.begin(checkpoint._name, tensors)
         for index in range(len(self._sources) - 1):
             with self._open(index) as other, other._blaming():
                 self._means.add_source(self._edits.chosen_in(other))
-        self._means.untie_in(checkpoint.tree)
-        return self._edits.chosen_in(checkpoint)
+        has_changed = self._means.untie_in(checkpoint.tree)
+        return self._edits.chosen_in(checkpoint) if has_changed else tensors
 
     def _change_values(self, tensors: dict[str, Any]) -> None:
         self._means.replace(tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,22 +16,25 @@ from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.tensor_loader import TensorLoader
 from tensorkeep._values.trees import replace_members
 
+_AVERAGED = ("floating-point", "complex")
+_ENCODED = "sparse or packed"
+
 
 def _kind_of(tensor: Any) -> str:
     """Only tensors of one kind fit together."""
     view = flat.dense_view(tensor)
     if view is not None and (not view.has_data or view.role != "tensor"):
         return "a storage" if view.has_data else "a meta tensor"
-    dtype = _native._as_dtype((view or tensor).dtype)
+    return _kind_of_dtype((view or tensor).dtype, is_dense=view is not None)
+
+
+@functools.cache
+def _kind_of_dtype(dtype: _native.dtype, is_dense: bool) -> str:
     if not (dtype.is_floating_point or dtype.is_complex):
         return "not floating-point"
-    if view is None or not flat.has_casts(dtype):
+    if not is_dense or not flat.has_casts(dtype):
         return _ENCODED
     return "complex" if dtype.is_complex else "floating-point"
-
-
-_AVERAGED = ("floating-point", "complex")
-_ENCODED = "sparse or packed"
 
 
 class Means:
@@ -94,10 +98,11 @@ class Means:
         pairs = ((first_names.setdefault(id(tensors[name]), name), name) for name in self._terms)
         return [name for first, name in pairs if first != name and places(first) != places(name)]
 
-    def untie_in(self, tree: Any) -> None:
-        """Gives each such name an object of its own, which can then have a mean of its own."""
+    def untie_in(self, tree: Any) -> bool:
+        """Gives each such name an object, and so a mean, of its own. Says if there was any."""
         if shared := {id(self._last[name]) for name in self._untied(self._last)}:
             replace_members(tree, shared, lambda it: it.copy() if is_numpy(it) else it._copy())
+        return bool(shared)
 
     def replace(self, tensors: dict[str, Any]) -> None:
         """Changes the tensors in place, so that the tree that holds them has the means."""

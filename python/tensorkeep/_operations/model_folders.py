@@ -98,15 +98,17 @@ def _name_of_weights(names: list[str], format: str) -> str:
     return f"{stem}.{'bin' if format == 'torch' else format}"
 
 
+def _comes_along(name: str) -> bool:
+    is_left = name.startswith(".") or formats.by_suffix(name) or _LEFT_BEHIND.fullmatch(name)
+    return not is_left or name.startswith(("tokenizer.", "vocab."))
+
+
 def _companions(folder: Location, names: list[str]) -> Iterator[tuple[str, Location]]:
     for name in names:
         if _COPIED_FOLDERS.fullmatch(name) and (folder / name).kind() == "folder":
             paths = [f"{name}/{inner}" for inner in (folder / name).names()]
         else:
-            is_left = (
-                name.startswith(".") or formats.by_suffix(name) or _LEFT_BEHIND.fullmatch(name)
-            )
-            paths = [] if is_left else [name]
+            paths = [name] if _comes_along(name) else []
         for path in paths:
             if (file := folder / path).kind() != "file":
                 continue

@@ -16,7 +16,6 @@ use tensorkeep_transform::with_scratch;
 
 use self::downloads::Downloads;
 use self::term::Term;
-use super::overflow::watched_cast;
 use super::{Layout, Pass, Record, Tensor, Verify};
 use crate::Result;
 use crate::error::invalid;
@@ -109,7 +108,7 @@ impl Mean {
                     add(dtype.component(), values, term.weight, sums)
                 })?;
             }
-            watched_cast(SUM, sums, part, dst)
+            Ok(cast(SUM, sums, part, dst)?)
         })
     }
 }
