@@ -242,6 +242,7 @@ def circular():
         ("a.npz", {"w": np.zeros(2, [("a", ml_dtypes.bfloat16)])}),
         ("a.npz", {"a\0b": RAMP}),
         ("a.npz", circular()),
+        ("a.npz", {"w": None}),
         ("a.npy", {"a": RAMP, "b": RAMP}),
     ],
 )

@@ -11,12 +11,12 @@ FORMATS = {format.name: format for format in _native.formats()}
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.is_writable)
 # Their suffixes only suggest them, since any tree can be saved under such a name.
 NUMPY_FORMATS = ("npz", "npy")
+_OTHERS = tuple(name for name in FORMATS if name not in NUMPY_FORMATS)
 
 
-def by_suffix(name: str) -> str | None:
+def by_suffix(name: str, among: tuple[str, ...] = _OTHERS) -> str | None:
     """The format that a file of this name is saved in, if its suffix is a checkpoint's."""
-    keys = (key for key in FORMATS if key not in NUMPY_FORMATS)
-    return next((key for key in keys if name.endswith(tuple(FORMATS[key].suffixes))), None)
+    return next((key for key in among if name.endswith(tuple(FORMATS[key].suffixes))), None)
 
 
 def text_metadata(metadata: Mapping[str, Any]) -> dict[str, str]:

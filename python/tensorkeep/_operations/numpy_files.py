@@ -12,7 +12,7 @@ from tensorkeep._dtypes import numpy_dtype
 from tensorkeep._errors import UnsavableValueError, printable, warn
 from tensorkeep._frameworks import views
 from tensorkeep._native import Draft, TensorView
-from tensorkeep._operations.formats import FORMATS, NUMPY_FORMATS
+from tensorkeep._operations.formats import NUMPY_FORMATS, by_suffix
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
@@ -38,8 +38,8 @@ class NumpyFile(NamedTuple):
         """None for a target of any other format."""
         if format is not None:
             return cls(format, name, True) if format in NUMPY_FORMATS else None
-        named = (key for key in NUMPY_FORMATS if name.lower().endswith(*FORMATS[key].suffixes))
-        return next((cls(key, name, False) for key in named), None)
+        format = by_suffix(name.lower(), NUMPY_FORMATS)
+        return None if format is None else cls(format, name, False)
 
     def draft(
         self, tree: Any, reducer: Reducer, metadata: dict[str, str], cast: _native.dtype | None
@@ -53,6 +53,9 @@ class NumpyFile(NamedTuple):
                 content = self._only_array(tree, stored, metadata)
             else:
                 content = stored | _outline(tree, values, metadata)
+                # The file would start with the outline, and not as a zip does.
+                if content and not stored:
+                    raise UnsavableValueError("npz cannot hold a tree with no array in it")
             draft = Draft(self.format, content, reducer, [], cast)
         except UnsavableValueError as error:
             if self.is_demanded:
