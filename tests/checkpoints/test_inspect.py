@@ -130,7 +130,7 @@ def test_no_nan_is_folded_or_cut_away(file):
     tree = model()
     tree["h.7.attn.bias"][:2] = torch.tensor([np.nan, np.inf])
     text = on_terminal("inspect", file(tree), "--stats", columns=70)
-    assert re.search(r"NaNs +infs\n(?s:.*)bias( +1){3} +0 +1 +1\n", text)
+    assert re.search(r"NaNs +infs\n(?s:.*)bias .*\]( +1){3} +0 +1 +1\n", text)
     assert text.endswith("1 tensor: h.7.attn.bias\n")
     assert max(map(len, text.splitlines()[1:])) <= 70
     assert re.search(r"h: .* 1 NaN", piped("inspect", file(tree), "--stats", "--depth", 1))
@@ -143,7 +143,7 @@ def test_a_subtree_that_is_cut_off_has_the_figures_of_all_its_values(file):
 
 def test_long_values_do_not_flood_a_terminal(tmp_path):
     tokens = [f"token{number}" for number in range(150_000)]
-    tree = {"list": tokens, "ids": dict.fromkeys(tokens[:9999], 1), "text": "x" * 10**6}
+    tree = {"list": tokens, "ids": {tokens[n]: n for n in range(9999)}, "text": "x" * 10**6}
     tree["log"] = [{"step": step} for step in range(999)]
     tk.save(tree, tmp_path / "m.pt", metadata={"template": "line\n" * 9999})
     text = on_terminal("inspect", tmp_path / "m.pt")

@@ -10,7 +10,7 @@ import click
 
 import tensorkeep as tk
 from tensorkeep._cli import figures, outline
-from tensorkeep._cli.display import echo_json, progress_bar
+from tensorkeep._cli.display import echo_json, finite, progress_bar
 from tensorkeep._cli.figures import Measured
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.options import json_option, moved_base_option
@@ -112,7 +112,7 @@ def _facts(
     opened = checkpoint._parts[0]
     facts = {
         "format": checkpoint.format,
-        "metadata": checkpoint.metadata,
+        "metadata": {key: _for_json(value) for key, value in checkpoint.metadata.items()},
         "nbytes": sum(tensor.nbytes for tensor in tensors.values() if tensor.has_data),
         "transforms": opened.transforms,
         "classes": checkpoint.classes,
@@ -123,6 +123,15 @@ def _facts(
     }
     rare = {"left_out": left_out, "bases": opened.bases}
     return facts | {name: value for name, value in rare.items() if value}
+
+
+def _for_json(value: Any) -> Any:
+    """GGUF's metadata has numbers, lists, and bytes where a string is not UTF-8."""
+    if isinstance(value, list):
+        return list(map(_for_json, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return finite(value) if isinstance(value, float) else value
 
 
 def _totals(root: Subtree, depth: int | None) -> dict[str, Any]:

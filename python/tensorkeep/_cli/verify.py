@@ -50,7 +50,7 @@ def verify(source: tuple[Path, ...], as_json: bool, **options: Any) -> int:
     return 0
 
 
-def _check(source: Path, *, as_json: bool, finite: bool, **options: Any) -> dict[str, Any]:
+def _check(source: Path, /, *, as_json: bool, finite: bool, **options: Any) -> dict[str, Any]:
     """Prints the result unless it is wanted as JSON, and gives what that would say."""
     try:
         with progress_bar("verifying") as progress:

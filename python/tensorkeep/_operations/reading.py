@@ -66,7 +66,7 @@ class Checkpoint:
         loader.name_storage = functools.partial(_name_storage, opened)
         self._open: tuple[OpenedFile, TensorLoader] | None = opened, loader
         self.format: str = opened.format
-        self.metadata: dict[str, str] = dict(opened.metadata)
+        self.metadata: dict[str, Any] = opened.metadata
 
     @property
     def _parts(self) -> tuple[OpenedFile, TensorLoader]:

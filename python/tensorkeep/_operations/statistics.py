@@ -41,10 +41,10 @@ def measure(views: Sequence[TensorView], progress: Progress) -> list[Statistics]
     distinct = list(dict.fromkeys(firsts))
     described = _native.describe_views([views[position] for position in distinct], progress)
     found = {
-        position: Statistics(*counts, Moments(*moments), Histogram(*histogram))
+        position: Statistics(nans, infinities, Moments(*moments), Histogram(*bins))
         if moments
-        else Statistics(*counts, None, None)
-        for position, (counts, moments, histogram) in zip(distinct, described, strict=True)
+        else Statistics(nans, infinities, None, None)
+        for position, ((nans, infinities), moments, bins) in zip(distinct, described, strict=True)
     }
     return [found[first] for first in firsts]
 
