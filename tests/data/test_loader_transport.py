@@ -60,6 +60,8 @@ BATCHES = [
     [torch.ones(5000), torch.zeros(5000)],
     [torch.ones(5000), torch.zeros(5000, dtype=torch.float64)],
     [torch.ones(9000, dtype=torch.bool)] * 2,
+    [torch.arange(9.0)[1:5], torch.arange(9.0)[::2][:4]],
+    [torch.arange(9000)[5:], torch.arange(9000)[:-5]],
     [np.ones((50, 90), np.float32).T, np.zeros((90, 50), np.float32)],
     [np.ones(2, np.float32), np.ones(2, np.int64)],
     [np.zeros((0, 3))] * 2,
@@ -128,6 +130,20 @@ def test_large_batches_without_workers_are_torchs(dtype):
     assert batch.data_ptr() % 64 == 0
 
 
+def test_a_worker_stacks_the_values_of_tensors_and_not_just_their_bytes():
+    plain, large = torch.tensor([1 + 2j]), torch.rand((1 << 22) + 3)
+    batches = [
+        [plain, plain.conj()],
+        [plain.imag, plain.conj().imag],
+        [torch.ones(2), torch.ones(2, requires_grad=True)],
+        [torch.ones(2), torch.ones(2).as_subclass(Tagged)],
+        [large[1:], large[:-1]],
+    ]
+    samples = [sample for batch in batches for sample in batch]
+    for batch, expected in zip(StatefulDataLoader(samples, 2, num_workers=1), batches, strict=True):
+        assert_same(batch, torch.stack(expected))
+
+
 def test_without_workers_memory_is_reused_only_after_its_last_view():
     samples = [torch.full((1 << 20,), float(index)) for index in range(9)]
     iterator = iter(StatefulDataLoader(samples))
@@ -136,12 +152,14 @@ def test_without_workers_memory_is_reused_only_after_its_last_view():
     assert [view.tolist() for view in kept] == [[0], [1], [2]]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_rule_added_to_torch_applies_in_workers(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, torch.Tensor, lambda batch, collate_fn_map: len(batch))
     assert take(StatefulDataLoader(Filled(3), 2, num_workers=1)) == [[2, 2], [1, 1]]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_rule_for_containers_applies_in_workers(monkeypatch):
     table = torch.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(table, collections.abc.Sequence, lambda batch, collate_fn_map: len(batch))

@@ -172,14 +172,18 @@ class GlobalsWatch:
         """The same object as before if nothing has changed."""
         python = self._python_memory.raw, self._python.gauss_next
         words, last = self._numpy_words(), self._states
+        in_torch = torch.default_generator.get_state().numpy().tobytes() if HAS_TORCH else None
+        python_is_same = python == self._python_seen
         # NumPy can use up a spare normal draw without touching its words.
         numpy_is_same = words and words == self._numpy_seen and not last["numpy"]["has_gauss"]
+        if python_is_same and numpy_is_same and in_torch == last.get("torch"):
+            return self._pickled
         states = {
-            "python": last["python"] if python == self._python_seen else random.getstate(),
+            "python": last["python"] if python_is_same else random.getstate(),
             "numpy": last["numpy"] if numpy_is_same else _GLOBALS["numpy"].state_dict(),
         }
         if HAS_TORCH:
-            states["torch"] = _GLOBALS["torch"].state_dict()
+            states["torch"] = in_torch
         if states != last:
             self._states, self._pickled = states, pickle.dumps(states)
         self._python_seen, self._numpy_seen = python, words

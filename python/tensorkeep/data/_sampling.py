@@ -91,8 +91,11 @@ class RandomIterator(BulkIterator):
         draw(self._generator, work)
 
     def take(self, count: int) -> list[int]:
-        indices: list[int] = []
         at, end = self.yielded, min(self.yielded + count, self._total)
+        if end <= self._length and self._blocks == 1 and type(self._block) is Permutation:
+            indices, self.yielded = self._block.entries(at, end), end
+            return indices
+        indices = []
         while at < end:
             block, start = divmod(at, self._block_length)
             if block >= self._blocks:
@@ -222,11 +225,16 @@ class BatchIterator(Iterator[list[Any]]):
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self.sampler = sampler
-        self.sampler_iter = iter(sampler)
+        self._open()
         self.batch_size = batch_size
         self.drop_last = drop_last
         self.samples_yielded = 0
         self.met_end = False
+
+    def _open(self) -> None:
+        self.sampler_iter = iter(self.sampler)
+        parts = {"sampler_state": self.sampler, "sampler_iter_state": self.sampler_iter}
+        self._stateful_parts = [(key, part) for key, part in parts.items() if is_stateful(part)]
 
     def __next__(self) -> list[Any]:
         source = self.sampler_iter
@@ -242,7 +250,7 @@ class BatchIterator(Iterator[list[Any]]):
         return batch
 
     def has_state(self) -> bool:
-        return is_stateful(self.sampler) or is_stateful(self.sampler_iter)
+        return bool(self._stateful_parts)
 
     def skip_samples(self, count: int) -> None:
         self.samples_yielded = count
@@ -251,17 +259,15 @@ class BatchIterator(Iterator[list[Any]]):
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"samples_yielded": self.samples_yielded}
-        if is_stateful(self.sampler):
-            state["sampler_state"] = self.sampler.state_dict()
-        if is_stateful(self.sampler_iter):
-            state["sampler_iter_state"] = self.sampler_iter.state_dict()
+        for key, part in self._stateful_parts:
+            state[key] = part.state_dict()
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.met_end = False
         if "sampler_state" in state_dict:
             _load(self.sampler, state_dict["sampler_state"])
-        self.sampler_iter = iter(self.sampler)
+        self._open()
         if "sampler_iter_state" in state_dict:
             _load(self.sampler_iter, state_dict["sampler_iter_state"])
         if self.has_state():

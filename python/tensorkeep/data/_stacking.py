@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import array
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.data import _collate
+from tensorkeep._native import Memory, Outbox
 from tensorkeep.data._collate import Allocate, collate_arrays
 from tensorkeep.data._pickling import NUMPY_DTYPES, in_numpy_dtype, is_plain_tensor
 from tensorkeep.data._torch import HAS_TORCH, torch
@@ -21,18 +22,20 @@ _HUGE_FROM = 4 << 20
 _ALIGNMENT = 64
 _RECYCLED_BLOCKS = 4
 _SHARED_DTYPES = set(NUMPY_DTYPES.values())
+_DTYPE_CODES = {ours: numpy.char for ours, numpy in NUMPY_DTYPES.items()}
+_INT64 = np.dtype(np.int64).char
 
 if HAS_TORCH:
     from torch.utils.data._utils import collate as stock
 
 
 class Unwrapped:
-    """Stands for a tensor in a worker's batch. The parent makes the real one from its memory."""
+    """Stands for a tensor in a worker's batch. The parent makes the real one from its bytes."""
 
-    __slots__ = ("array",)
+    __slots__ = ("data", "layout")
 
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        self.array = array
+    def __init__(self, data: Any, shape: tuple[int, ...], dtype_code: str) -> None:
+        self.data, self.layout = data, (shape, dtype_code)
 
 
 def _are_alike(tensors: Any) -> bool:
@@ -61,7 +64,7 @@ def _arrays(batch: Any, table: dict[Any, Any]) -> np.ndarray[Any, Any] | None:
     if (
         dtype in _SHARED_DTYPES
         and getattr(table.get(torch.Tensor), "func", None) is _stack_tensors
-        and all(type(array) is np.ndarray and array.dtype == dtype for array in batch)
+        and all(type(one) is np.ndarray and one.dtype == dtype for one in batch)
     ):
         stacked: np.ndarray[Any, Any] = collate_arrays(batch)
         return stacked
@@ -69,20 +72,25 @@ def _arrays(batch: Any, table: dict[Any, Any]) -> np.ndarray[Any, Any] | None:
 
 
 def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    if (array := _arrays(batch, collate_fn_map)) is None:
+    if (stacked := _arrays(batch, collate_fn_map)) is None:
         return stock.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
-    return torch.from_numpy(array)
+    return torch.from_numpy(stacked)
 
 
-def _integers(batch: Any) -> np.ndarray[Any, Any] | None:
-    if set(map(type, batch)) == {int} and max(map(abs, batch)) < 2**63:
-        return np.array(batch, np.int64)
-    return None
+def _integers(batch: Any) -> bytes | None:
+    """The bytes of an int64 tensor, if all are integers that fit one."""
+    if set(map(type, batch)) != {int}:
+        return None
+    try:
+        return array.array("q", batch).tobytes()
+    except OverflowError:
+        return None
 
 
 def _stack_integers(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    array = _integers(batch)
-    return stock.collate_int_fn(batch) if array is None else torch.from_numpy(array)
+    if (data := _integers(batch)) is None:
+        return stock.collate_int_fn(batch)
+    return torch.from_numpy(np.frombuffer(data, np.int64).copy())
 
 
 def replace_rules(allocate: Allocate) -> None:
@@ -98,48 +106,45 @@ def replace_rules(allocate: Allocate) -> None:
             table[kind] = ours
 
 
-def _collate_field(samples: Any, table: dict[Any, Any]) -> Any:
-    kind = type(samples[0])
-    rule = table.get(kind)
-    array = None
-    if rule is _stack_integers:
-        array = _integers(samples)
-    elif rule is _stack_arrays:
-        array = _arrays(samples, table)
-    elif kind is torch.Tensor and getattr(rule, "func", None) is _stack_tensors:
-        array = _tensors(samples)
-    if array is None or not array.size:
-        return stock.collate(samples, collate_fn_map=table)
-    return Unwrapped(array)
-
-
-def _tensors(samples: Any) -> np.ndarray[Any, Any] | None:
+def _collate_field(outbox: Outbox, samples: Any, table: dict[Any, Any]) -> Any:
     first = samples[0]
-    dtype = NUMPY_DTYPES.get(first.dtype)
-    if dtype is None or not _are_alike(samples):
-        return None
-    out = _collate.empty((len(samples), *first.shape), dtype)
-    torch.stack(samples, out=torch.from_numpy(out))
-    return out
+    rule = table.get(type(first))
+    if rule is _stack_integers:
+        if data := _integers(samples):
+            return Unwrapped(data, (len(samples),), _INT64)
+    elif rule is _stack_arrays:
+        if (stacked := _arrays(samples, table)) is not None and stacked.size:
+            # Both are quicker to send than the array's own buffer.
+            base: Any = stacked.base
+            memory = base if type(base) is Memory else stacked.tobytes()
+            return Unwrapped(memory, stacked.shape, stacked.dtype.char)
+    elif getattr(rule, "func", None) is _stack_tensors:
+        code = _DTYPE_CODES.get(first.dtype)
+        if code and (memory := outbox.stack(samples)) is not None:
+            return Unwrapped(memory, (len(samples), *first.shape), code)
+    return stock.collate(samples, collate_fn_map=table)
 
 
-def _collate_for_sending(batch: Any) -> Any:
+def _collate_for_sending(outbox: Outbox, batch: Any) -> Any:
     """`default_collate` with a fast path, for batches that go straight to the parent."""
     table = stock.default_collate_fn_map
     first = batch[0]
     kind = type(first)
-    if (kind is tuple or kind is dict) and not isinstance(first, tuple(table)):
+    if (kind is tuple or kind is dict) and not _has_rule(kind, tuple(table)):
         if kind is dict:
-            return {key: _collate_field([row[key] for row in batch], table) for key in first}
+            return {k: _collate_field(outbox, [row[k] for row in batch], table) for k in first}
         if len(set(map(len, batch))) == 1:
-            return [_collate_field(column, table) for column in zip(*batch, strict=False)]
-    return _collate_field(batch, table)
+            return [_collate_field(outbox, column, table) for column in zip(*batch)]  # noqa: B905
+    return _collate_field(outbox, batch, table)
 
 
-def in_worker(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+_has_rule: Callable[[type, tuple[Any, ...]], bool] = lru_cache(issubclass)
+
+
+def in_worker(collate_fn: Callable[[Any], Any], outbox: Outbox) -> Callable[[Any], Any]:
     """The function to call in a worker. Its batches can hold `Unwrapped` tensors."""
     is_default = HAS_TORCH and collate_fn is stock.default_collate
-    return _collate_for_sending if is_default else collate_fn
+    return partial(_collate_for_sending, outbox) if is_default else collate_fn
 
 
 class _Recycler:
@@ -157,9 +162,9 @@ class _Recycler:
                 break
         else:
             memory = np.empty(length, np.uint8)
-        array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-        self._blocks.append((memory, weakref.ref(array)))
-        return array
+        view = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        self._blocks.append((memory, weakref.ref(view)))
+        return view
 
     def stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]

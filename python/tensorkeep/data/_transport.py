@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep._native import Memory, Outbox
-from tensorkeep.data import _collate, _stacking
+from tensorkeep._native import Outbox
+from tensorkeep.data import _collate, _expanded, _stacking
 from tensorkeep.data._pickling import in_numpy_dtype, is_plain_tensor
 from tensorkeep.data._stacking import Unwrapped
 from tensorkeep.data._torch import HAS_TORCH, torch
@@ -23,19 +23,6 @@ _NEXT_PART = pickle.PickleBuffer(bytearray())
 
 def _array(part: Any, dtype: Any, shape: Any, strides: Any) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, part, 0, strides)
-
-
-def _read_only_array(*array: Any) -> np.ndarray[Any, Any]:
-    view = _array(*array)
-    view.flags.writeable = False
-    return view
-
-
-def _is_expanded(array: np.ndarray[Any, Any]) -> bool:
-    strides = array.strides
-    return 0 in strides and any(
-        n > 1 and not step for n, step in zip(array.shape, strides, strict=True)
-    )
 
 
 def _tensor(torch_dtype: torch.dtype | None, *array: Any) -> torch.Tensor:
@@ -55,16 +42,24 @@ class _BatchPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Unwrapped:
-            return _tensor, (None, *self._stage(value.array))
+            self.outbox.stage(value.data)
+            shape, dtype_code = value.layout
+            return _tensor, (None, _NEXT_PART, dtype_code, shape, None)
         if type(value) is np.ndarray:
             if value.nbytes and not value.dtype.hasobject:
-                # A write to one element of a broadcast array would change many, in silence.
-                stays_expanded = _is_expanded(value) and not self.is_for_pinning
-                return _read_only_array if stays_expanded else _array, self._stage(value)
+                part = _expanded.distinct_part(value, of_tensor=False)
+                if part is not value:
+                    return _expanded.whole_array, (part, value.shape)
+                return _array, self._stage(value)
         elif is_plain_tensor(value):
             if value.numel():
                 tensor, dtype = in_numpy_dtype(value)
-                return _tensor, (dtype, *self._stage(tensor.numpy()))
+                array = tensor.numpy()
+                part = _expanded.distinct_part(array, of_tensor=True)
+                if part is array or self.is_for_pinning:
+                    return _tensor, (dtype, *self._stage(array))
+                distinct = value[tuple(map(slice, part.shape))]
+                return _expanded.whole_tensor, (distinct, array.shape)
         elif HAS_TORCH and type(value) is torch.storage.TypedStorage:
             # Subclasses and sparse tensors are pickled through their storages.
             untyped = value._untyped_storage
@@ -74,19 +69,17 @@ class _BatchPickler(pickle.Pickler):
         return NotImplemented
 
     def _stage(self, array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-        dtype, shape, strides = array.dtype, array.shape, None
-        dense = array
+        dense, strides = array, None
         if not array.flags.c_contiguous:
-            if _is_expanded(array) and not self.is_for_pinning:
-                array = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
             # A layout such as channels-last is kept.
             dense = array.transpose(np.argsort(array.strides)[::-1])
-            if not dense.flags.c_contiguous:
-                dense = array = np.ascontiguousarray(array)
-            steps = zip(array.strides, array.shape, shape, strict=True)
-            strides = tuple(step if kept == length else 0 for step, kept, length in steps)
+            if dense.flags.c_contiguous:
+                strides = array.strides
+            else:
+                dense = np.ascontiguousarray(array)
         self.outbox.stage(dense.ravel().view(np.uint8))
-        return _NEXT_PART, dtype.char if dtype.isbuiltin == 1 else dtype, shape, strides
+        dtype = array.dtype
+        return _NEXT_PART, dtype.char if dtype.isbuiltin == 1 else dtype, array.shape, strides
 
 
 def stage_batch(outbox: Outbox, batch: Any, is_for_pinning: bool = False) -> None:
@@ -112,10 +105,8 @@ def _stage_flat(outbox: Outbox, fields: Iterable[Unwrapped], container: list[str
     """`container` is a dictionary's keys, or else whether the tensors are in a list."""
     layouts = []
     for field in fields:
-        array: Any = field.array
-        # Both are quicker to take than the array's own buffer.
-        outbox.stage(array.base if type(array.base) is Memory else array.tobytes())
-        layouts.append((array.shape, array.dtype.char))
+        outbox.stage(field.data)
+        layouts.append(field.layout)
     outbox.stage(marshal.dumps((container, layouts)))
     outbox.stage(b"")
 
@@ -124,10 +115,9 @@ def load_batch(parts: Sequence[Any]) -> Any:
     if len(parts[-1]):
         return pickle.loads(parts[-1], buffers=parts)
     container, layouts = marshal.loads(parts[-2])
-    tensors = [
-        torch.from_numpy(np.ndarray(shape, dtype, part))
-        for (shape, dtype), part in zip(layouts, parts, strict=False)
-    ]
+    tensors = []
+    for at, (shape, dtype) in enumerate(layouts):
+        tensors.append(torch.from_numpy(np.ndarray(shape, dtype, parts[at])))
     if isinstance(container, list):
         return dict(zip(container, tensors, strict=True))
     return tensors if container else tensors[0]

@@ -29,6 +29,7 @@ from tensorkeep.data._protocol import (
     Begin,
     Failure,
 )
+from tensorkeep.data._stateful import is_stateful
 from tensorkeep.data._torch import HAS_TORCH, torch
 
 
@@ -73,17 +74,13 @@ class _Worker:
             else:
                 captures = mode == CAPTURE or outcome == EXHAUSTED
                 delta = self._delta() if captures else b""
-                self._reply(delta, serial, outcome, failure, self._fetcher.size)
+                header = serial, outcome, failure, self._fetcher.size
+                self._outbox.send(delta, pickle.dumps(header))
         except Exception as error:
             self._outbox.discard()
-            self._reply(b"", serial, FATAL, Failure.of(error, self._id), 0)
+            self._outbox.send(b"", pickle.dumps((serial, FATAL, Failure.of(error, self._id), 0)))
             return False
         return True
-
-    def _reply(self, delta: bytes, *header: Any) -> None:
-        self._outbox.stage(delta)
-        self._outbox.stage(pickle.dumps(header))
-        self._outbox.send()
 
     def _set_up(self, base_seed: int) -> None:
         source = self._source
@@ -107,7 +104,8 @@ class _Worker:
         if not self._is_set_up:
             self._set_up(begin.epoch.base_seed or 0)
         self._seeds_each_batch = begin.epoch.seed is not None
-        source = replace(self._source, collate_fn=_stacking.in_worker(self._source.collate_fn))
+        collate_fn = _stacking.in_worker(self._source.collate_fn, self._outbox)
+        source = replace(self._source, collate_fn=collate_fn)
         with _randomness.keeping_what_stands():
             self._fetcher = open_fetcher(source, begin.epoch, self._id, begin.saved)
             if begin.saved is not None:
@@ -129,10 +127,9 @@ class _Worker:
 
     def _delta(self) -> bytes:
         generators = None if self._seeds_each_batch else self._globals.pickled()
-        state = self._fetcher.state()
         # The user's states can change in place, so only their absence is known to be the same.
-        is_bare = state.is_stateless and not self._source.iterable
+        is_bare = not (self._source.iterable or is_stateful(self._source.dataset))
         if is_bare and self._sent_bare and generators is self._sent_generators:
             return UNCHANGED
         self._sent_bare, self._sent_generators = is_bare, generators
-        return self._deltas.delta((*state[:-1], generators))
+        return self._deltas.delta((*self._fetcher.state()[:-1], generators))

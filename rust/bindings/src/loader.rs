@@ -4,6 +4,7 @@ mod channel;
 mod mirror;
 mod pinning;
 mod shuffle;
+mod stacking;
 
 use std::io;
 

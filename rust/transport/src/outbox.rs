@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, SendFlags};
 use tensorkeep_buffer::shared::{Access, Segment};
@@ -18,6 +20,9 @@ use crate::wire::{self, ArenaSpan, Reader};
 pub const SHARED_FROM: usize = 16 << 10;
 /// Longer replies go through the arena, so that a worker does not wait on a full socket.
 const LONGEST_INLINE_REPLY: usize = 24 << 10;
+/// While tasks come this quickly, a worker waits for them awake. Waking it would cost the parent
+/// more than such a batch does, and would draw the worker onto the parent's core.
+const SHORT_WAIT: Duration = Duration::from_micros(400);
 
 #[derive(Default)]
 struct Ledger {
@@ -61,6 +66,7 @@ enum Content {
 pub struct Outbox {
     socket: OwnedFd,
     incoming: Mutex<Frames>,
+    last_wait_was_short: AtomicBool,
     writing: Mutex<()>,
     ledger: Arc<Mutex<Ledger>>,
     generation: u64,
@@ -72,6 +78,7 @@ impl Outbox {
         Ok(Self {
             socket,
             incoming: Mutex::default(),
+            last_wait_was_short: AtomicBool::new(false),
             writing: Mutex::default(),
             ledger: Arc::default(),
             generation: fork::generation(),
@@ -81,7 +88,7 @@ impl Outbox {
     /// Waits for a task. A closed inbox is `UnexpectedEof`, and a signal is `Interrupted`.
     pub fn receive(&self) -> io::Result<Vec<u8>> {
         self.check_process()?;
-        let frame = lock(&self.incoming).next(self.socket.as_fd(), RecvFlags::empty())?;
+        let frame = self.next_frame()?;
         let mut reader = Reader(&frame);
         let mut ledger = lock(&self.ledger);
         for _ in 0..reader.word()? {
@@ -90,6 +97,21 @@ impl Outbox {
                 .release(reader.word()?, reader.word()?, reader.word()? != 0);
         }
         Ok(reader.0.to_vec())
+    }
+
+    fn next_frame(&self) -> io::Result<Vec<u8>> {
+        let (mut incoming, start) = (lock(&self.incoming), Instant::now());
+        let stays_awake = self.last_wait_was_short.load(Ordering::Relaxed);
+        while stays_awake && start.elapsed() < SHORT_WAIT {
+            match incoming.next(self.socket.as_fd(), RecvFlags::DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => std::thread::yield_now(),
+                frame => return frame,
+            }
+        }
+        let frame = incoming.next(self.socket.as_fd(), RecvFlags::empty());
+        let was_short = start.elapsed() < SHORT_WAIT;
+        self.last_wait_was_short.store(was_short, Ordering::Relaxed);
+        frame
     }
 
     /// Shared memory with arbitrary contents. If all of it is later staged, and no view of it is

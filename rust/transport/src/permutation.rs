@@ -10,8 +10,8 @@ use crate::Twister;
 /// From this length torch draws 64 bits a step and shuffles inside out, which settles no entry
 /// before the last step.
 const INSIDE_OUT_FROM: usize = u32::MAX as usize / 20;
-/// Steps drawn at once, so that their cache misses overlap.
-const BLOCK: usize = 256;
+/// How many steps before its swap a partner is drawn and fetched, so that cache misses overlap.
+const AHEAD: u32 = 64;
 const STEPS_BETWEEN_CHECKS: usize = 1 << 18;
 
 pub struct Permutation {
@@ -101,19 +101,33 @@ fn check_interrupt() -> io::Result<()> {
 
 fn swap_forwards(entries: &mut [[u8; 4]], steps: std::ops::Range<usize>, twister: &mut Twister) {
     let len = entries.len() as u32;
-    let mut partners = [0; BLOCK];
-    for first in steps.clone().step_by(BLOCK) {
-        let block = first as u32..steps.end.min(first + BLOCK) as u32;
-        for (at, partner) in block.clone().zip(&mut partners) {
-            *partner = at + twister.next_u32() % (len - at);
-        }
-        for (at, &partner) in block.zip(&partners) {
+    let (start, end) = (steps.start as u32, steps.end as u32);
+    let mut partners = [0; AHEAD as usize];
+    for next in start..end + AHEAD {
+        let slot = &mut partners[(next % AHEAD) as usize];
+        if next >= start + AHEAD {
+            let (at, partner) = (next - AHEAD, *slot);
             let moved = |from: u32| {
                 (u32::from_ne_bytes(entries[from as usize]) ^ at ^ partner).to_ne_bytes()
             };
             (entries[at as usize], entries[partner as usize]) = (moved(partner), moved(at));
         }
+        if next < end {
+            *slot = next + twister.next_u32() % (len - next);
+            prefetch(&entries[*slot as usize]);
+        }
     }
+}
+
+fn prefetch(entry: &[u8; 4]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(entry.as_ptr().cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::black_box(*entry);
 }
 
 fn swap_inside_out(entries: &mut [[u8; 8]], steps: std::ops::Range<usize>, twister: &mut Twister) {

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::types::{PyByteArray, PyBytes, PyTuple};
 use tensorkeep_transport::{self as transport, Received, SHARED_FROM, StagedPart};
 
 use super::pinning::Pinning;
+use super::stacking::Samples;
 use super::to_python;
 use crate::memory::{Memory, borrow_bytes};
 
@@ -134,6 +135,29 @@ impl Outbox {
             .map_err(to_python)
     }
 
+    /// The tensors' bytes one after another, ready to be staged. `None` if torch must stack them.
+    fn stack<'py>(
+        &self,
+        py: Python<'py>,
+        tensors: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Some(samples) = Samples::of(&tensors) else {
+            return Ok(None);
+        };
+        let nbytes = samples.nbytes();
+        if nbytes < SHARED_FROM {
+            let mut bytes = vec![0; nbytes];
+            let copied = samples.copy_to(&mut bytes);
+            return Ok(copied.map(|()| PyBytes::new(py, &bytes).into_any()));
+        }
+        let slot = self.outbox.allocate(nbytes).map_err(to_python)?;
+        // SAFETY: the slot was free, so no process has a view of it.
+        let copied = unsafe { slot.as_mut_slice() }.and_then(|out| samples.copy_to(out));
+        copied
+            .map(|()| Ok(Bound::new(py, Memory::new(slot))?.into_any()))
+            .transpose()
+    }
+
     /// Adds a part to the next reply.
     fn stage(&self, data: &Bound<'_, PyAny>) -> PyResult<()> {
         let part = if let Ok(bytes) = data.cast::<PyBytes>() {
@@ -150,7 +174,10 @@ impl Outbox {
         self.staged().clear();
     }
 
-    fn send(&self, py: Python<'_>) -> PyResult<()> {
+    /// Sends the staged parts, and then `last`, as one reply.
+    #[pyo3(signature = (*last))]
+    fn send(&self, py: Python<'_>, last: &Bound<'_, PyTuple>) -> PyResult<()> {
+        last.iter().try_for_each(|part| self.stage(&part))?;
         let parts = std::mem::take(&mut *self.staged());
         py.detach(|| self.outbox.send(parts)).map_err(to_python)
     }
