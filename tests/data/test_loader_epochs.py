@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchdata.stateful_dataloader as theirs
-from loading import Indexed, Remembering, Rewinding, Stream, seed_all, share, take
+from loading import CountingSampler, Indexed, Remembering, Rewinding, Stream, seed_all, share, take
 
 from tensorkeep.data import IterableDataset, StatefulDataLoader
 from tensorkeep.data.sampler import StatefulDistributedSampler
@@ -285,6 +285,7 @@ class Buffered(Stream):
 
 @pytest.mark.parametrize("seeding", ["worker", "batch", "sample"])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_replay_is_exact_and_collates_nothing_that_it_skips(workers, seeding, tmp_path):
     def collate(samples):
         with open(tmp_path / "collated", "a") as file:
@@ -310,6 +311,51 @@ def test_a_replay_is_exact_and_collates_nothing_that_it_skips(workers, seeding, 
         return batches
 
     assert run([1, 3, 4, None]) == run([None])
+
+
+class Walking(Indexed):
+    """Each sample depends on all that were read before it, and there is no state."""
+
+    total = 0
+
+    def __getitem__(self, index):
+        self.total = self.total * 3 % 1009 + index
+        return index, self.total
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"shuffle": True, "snapshot_every_n_steps": 4},
+        lambda: {"sampler": CountingSampler(30), "seeding": "sample"},
+        lambda: {"sampler": torch.utils.data.RandomSampler(range(30))},
+        lambda: {"sampler": StatefulDistributedSampler(range(30), 1, 0)},
+    ],
+)
+@pytest.mark.parametrize("kind", [Walking, Remembering])
+def test_a_replay_of_a_map_style_dataset_reads_what_was_read(kind, options, workers, tmp_path):
+    def collate(samples):
+        (tmp_path / f"collated-{samples[0][0]}").touch()
+        return samples
+
+    def run(stops):
+        seed_all(0)
+        batches, state = [], {}
+        for steps in stops:
+            loader = StatefulDataLoader(
+                kind(30), 3, num_workers=workers, collate_fn=collate, replay=True, **options()
+            )
+            loader.load_state_dict(state)
+            skipped = [tmp_path / f"collated-{batch[0][0]}" for batch in batches]
+            for file in skipped:
+                file.unlink(missing_ok=True)
+            batches += take(loader, steps)
+            assert not any(file.exists() for file in skipped)
+            state = pickle.loads(pickle.dumps(loader.state_dict()))
+        return batches
+
+    assert run([0, 3, 2, None]) == run([None])
 
 
 class FollowsItsEpoch(Stream):

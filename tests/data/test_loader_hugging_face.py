@@ -124,12 +124,21 @@ def test_a_replay_resumes_torchdatas_state_of_a_shuffled_stream(workers):
     assert take(resumed) == take(batches)
 
 
-@pytest.mark.parametrize(("rank", "size", "reason"), [(1, 2, "rank is 0"), (0, 4, "size is 2")])
+@pytest.mark.parametrize(("rank", "size", "reason"), [(0, 2, "rank is 1"), (1, 4, "size is 2")])
 def test_another_share_of_a_stream_is_refused(rank, size, reason):
     loader = loader_of(split_dataset_by_node(rows(), rank, size), 0)
-    loader.load_state_dict(loader_of(split_dataset_by_node(rows(), 0, 2), 0).state_dict())
+    loader.load_state_dict(loader_of(split_dataset_by_node(rows(), 1, 2), 0).state_dict())
     with pytest.raises(StateMismatchError, match=reason):
         iter(loader)
+
+
+def test_equal_shares_of_a_stream_all_resume_from_rank_0():
+    first, second = (loader_of(split_dataset_by_node(rows(), rank, 2), 0) for rank in (0, 1))
+    whole = take(second)
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="rank 1 is resuming"):
+        assert take(second) == whole[3:]
 
 
 def prepared(kind, workers=0, **options):

@@ -170,8 +170,16 @@ def test_a_position_of_one_rank_alone_is_refused_elsewhere(dataset, options, rea
     take(saving, 1)
     with pytest.raises(StateMismatchError, match=f"world size is 2.*{reason}"):
         iter(job(dataset, 3, 2, saving.state_dict(), **options)[0])
-    with pytest.raises(StateMismatchError, match="rank is 0, and the loader's is 1"):
+    with pytest.warns(UserWarning, match="rank 1 is resuming from the loader state of rank 0"):
         iter(job(dataset, 2, 2, saving.state_dict(), **options)[1])
+    saving = job(dataset, 2, 2, **options)[1]
+    with pytest.raises(StateMismatchError, match="rank is 1, and the loader's is 0"):
+        iter(job(dataset, 2, 2, saving.state_dict(), **options)[0])
+
+
+class NamesItsRank(Rewinding):
+    def state_dict(self):
+        return {"at": self.at, "shares": [{"rank": 0}]}
 
 
 def test_a_stream_belongs_to_its_rank(monkeypatch):
@@ -186,7 +194,9 @@ def test_a_stream_belongs_to_its_rank(monkeypatch):
     with pytest.raises(StateMismatchError, match=r"world size is 2.*iterable dataset cannot"):
         resume(Stream(3), 3, 0)
     with pytest.raises(StateMismatchError, match="rank is 0"):
-        resume(Rewinding(3), 2, 1)
+        resume(NamesItsRank(3), 2, 1)
+    with pytest.warns(UserWarning, match="rank 1 is resuming.*replay=True"):
+        assert resume(Rewinding(3), 2, 1) == [[1], [2]]
     with pytest.warns(UserWarning, match="rank 1 is resuming from the loader state of rank 0"):
         assert resume(Stream(3), 2, 1) == [[1], [2]]
     with pytest.warns(UserWarning, match="rank 1 is resuming"):

@@ -1,4 +1,4 @@
-"""`SharedList`, the start of workers that are not forked, and expanded views."""
+"""`SharedList`, and the start of workers that are not forked."""
 
 import copy
 import gc
@@ -11,6 +11,7 @@ import pytest
 import torch
 from loading import WITHOUT_TORCH, descriptors, start_script, take
 
+from tensorkeep._native import UntypedStorage
 from tensorkeep.data import SharedList, StatefulDataLoader
 
 ITEMS = ["a/b.jpg", "", "\udc80é", b"t", b"", 3, None, ("x", 1.5), {"k": [1]}]
@@ -169,23 +170,33 @@ def test_locks_queues_and_shared_tensors_stay_shared():
     assert (dataset.counter.value, dataset.marks.tolist()) == (4, [1] * 4)
 
 
-def expanded(_):
-    base = torch.arange(24.0).view(2, 1, 3, 4)
-    return [
-        torch.ones(()).expand(1 << 40),
-        base.expand(2, 5, 3, 4),
-        base.expand(2, 5, 3, 4).permute(3, 1, 0, 2),
-        base[..., ::2].bfloat16().expand(7, 2, 5, 3, 2),
-        base[..., ::3].expand(2, 5, 3, 2),
-        np.broadcast_to(np.arange(6)[::-1], (1 << 36, 6)),
-    ]
+class Holding:
+    def __init__(self):
+        self.marks, self.ours = torch.zeros(4).share_memory_(), UntypedStorage(4)
+        self.ours.share_memory_()
+        self.pickles = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.marks[index], self.ours[index] = 1, 2
+        return index
+
+    def __getstate__(self):
+        self.pickles += 1
+        return vars(self)
 
 
-def test_an_expanded_view_arrives_expanded():
-    ((huge, *views, array),) = StatefulDataLoader([0], num_workers=1, collate_fn=expanded)
-    assert (huge.shape, huge.stride(), huge[-1].item()) == ((1 << 40,), (0,), 1)
-    for view, expected in zip(views, expanded(None)[1:], strict=False):
-        assert torch.equal(view, expected)
-        assert view.untyped_storage().nbytes() <= 24 * 4
-    assert (array.shape, array[-1].tolist()) == ((1 << 36, 6), [5, 4, 3, 2, 1, 0])
-    assert not array.flags.writeable
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_each_worker_gets_its_own_handle_of_a_shared_storage(strategy):
+    before = torch.multiprocessing.get_sharing_strategy()
+    torch.multiprocessing.set_sharing_strategy(strategy)
+    try:
+        dataset = Holding()
+        options = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+        loader = StatefulDataLoader(dataset, None, **options)
+        assert take(loader) == take(loader) == [0, 1, 2, 3]
+    finally:
+        torch.multiprocessing.set_sharing_strategy(before)
+    assert (dataset.marks.tolist(), list(dataset.ours), dataset.pickles) == ([1] * 4, [2] * 4, 2)

@@ -1,6 +1,8 @@
 """The Checkpointer carries a loader through changes of world size."""
 
+import copy
 import json
+import os
 import random
 
 import pytest
@@ -70,7 +72,10 @@ def train(rank, folder, last_step):
     states = [None] * size
     dist.all_gather_object(states, state["stream"].state_dict())
     state["stream"].load_state_dict(states[rank - 1])
-    with pytest.raises(StateMismatchError, match="Each rank must load the state that it saved"):
+    complaint = pytest.warns if rank == 1 else pytest.raises
+    with complaint(
+        UserWarning if rank == 1 else StateMismatchError, match="the state that it saved"
+    ):
         iter(state["stream"])
 
 
@@ -102,3 +107,41 @@ def test_a_job_takes_over_the_loader_of_one_process(launch, tmp_path):
     with tk.Checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, {"loader": loader})
     launch(2, take_over, tmp_path)
+
+
+def prepare_on_ranks(rank):
+    import accelerate
+    import torchdata.stateful_dataloader as theirs
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+    def prepared(kind, workers, seedable):
+        torch.manual_seed(0)
+        config = accelerate.DataLoaderConfiguration(
+            use_stateful_dataloader=True, use_seedable_sampler=seedable, data_seed=1
+        )
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        assert accelerator.num_processes == 2
+        return accelerator.prepare(kind(range(24), 2, shuffle=True, num_workers=workers))
+
+    def epoch(*settings):
+        loader, resumed = prepared(*settings), prepared(*settings)
+        batches = iter(loader)
+        first = [next(batches).tolist() for _ in range(2)]
+        resumed.load_state_dict(copy.deepcopy(loader.state_dict()))
+        rest = [batch.tolist() for batch in batches]
+        return first + rest, [batch.tolist() for batch in resumed] == rest
+
+    for workers, seedable in [(0, False), (1, False), (0, True), (1, True)]:
+        batches, is_exact = epoch(StatefulDataLoader, workers, seedable)
+        their_batches, theirs_is_exact = epoch(theirs.StatefulDataLoader, workers, seedable)
+        assert is_exact >= theirs_is_exact and (is_exact or workers)
+        assert batches == their_batches or seedable
+        shares = [None, None]
+        dist.all_gather_object(shares, batches)
+        assert sorted(torch.tensor(shares).flatten().tolist()) == list(range(24))
+
+
+def test_accelerate_shards_and_resumes_the_loader_on_two_ranks(launch):
+    launch(2, prepare_on_ranks)

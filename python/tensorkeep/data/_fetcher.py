@@ -55,12 +55,20 @@ class Fetcher:
     fetched = 0
     # The number of samples in the latest batch.
     size = 1
+    # Whether batches are read only for what that does to the dataset.
+    _skips = False
 
     def __init__(self, source: Source, epoch: Epoch, worker_id: int, saved: FetcherState) -> None:
         self._source = source
         self._epoch = epoch
         self._worker_id = worker_id
         _load(source.dataset, saved.dataset)
+        self._skips = True
+        for read in saved.reads:
+            # The original run has already raised any error in these batches.
+            with suppress(Exception):
+                self.fetch(*read)
+        self._skips = False
 
     def fetch(self, index: Any, number: int, places: Places | None = None) -> Any:
         """The batch of the epoch's `number`th index, or `END`."""
@@ -87,14 +95,17 @@ class Fetcher:
         source = self._source
         dataset = source.dataset
         if not source.batched:
-            return source.collate_fn(dataset[index])
+            return self._collate(dataset[index])
         get_many = getattr(dataset, "__getitems__", None)
         if get_many:
             self.size = len(index) if isinstance(index, Sized) else 1
-            return source.collate_fn(get_many(index))
+            return self._collate(get_many(index))
         samples = [dataset[i] for i in index]
         self.size = len(samples)
-        return source.collate_fn(samples)
+        return self._collate(samples)
+
+    def _collate(self, samples: Any) -> Any:
+        return samples if self._skips else self._source.collate_fn(samples)
 
     def _fetch_by_place(self, index: Any, places: Places) -> Any:
         source = self._source
@@ -106,7 +117,7 @@ class Fetcher:
             self._seed(places.epoch, "sample", places.first + at * places.step)
             samples.append(_one_sample(source.dataset, one))
         self.size = len(samples)
-        return source.collate_fn(samples)
+        return self._collate(samples)
 
     def state(self) -> FetcherState:
         """The position of this fetcher. The user's states in it are not copies."""
@@ -124,7 +135,7 @@ class _IterableFetcher(Fetcher):
         self._moments = _randomness.RecordedDraws(
             epoch.key("dataset", worker_id), {}, saved.moments
         )
-        self._ended = self._exhausted = self._skips = False
+        self._ended = self._exhausted = False
         self.fetched = 0
         # The training loop, or a collate_fn, can draw between two reads, and a replay runs neither.
         is_disturbed = not source.num_workers or source.has_own_collate
@@ -238,7 +249,7 @@ class _IterableFetcher(Fetcher):
             if self._ended and (source.drop_last or not samples):
                 samples = END
         self._exhausted = samples is END
-        return samples if self._exhausted or self._skips else source.collate_fn(samples)
+        return samples if self._exhausted else self._collate(samples)
 
     def state(self) -> FetcherState:
         dataset = self._source.dataset

@@ -26,6 +26,7 @@ from tensorkeep.data.sampler import BatchSampler, StatefulDistributedSampler
 
 _BATCH_SIZE, _WORLD_SIZE, _LENGTH = "batch size", "world size", "dataset length"
 _RANK, _IN_ORDER = "rank", "in_order"
+_RANK_KEYS = {"rank", "_rank", "global_rank", "dp_rank", "process_index"}
 
 
 def settings(source: Source, index_sampler: Any, in_order: bool) -> dict[str, Any]:
@@ -121,20 +122,38 @@ def _why_not_dealt(position: Position) -> str:
 
 
 def _check_other_rank(position: Position, plan: Plan) -> None:
+    """Refuses another rank's position if it cannot be this rank's, and warns if it may not be.
+
+    Many programs, Lightning among them, save rank 0's state alone and load it on every rank. That
+    is right when the state only counts, so it takes evidence to refuse it.
+    """
     sampler, state = innermost(plan.index_sampler), position.sampler
     inner = state.iterator if isinstance(state.iterator, Mapping) else {}
     has_order = not isinstance(sampler, DistributedSampler) and (
         state.sampler is not None or bool(inner.keys() - {"samples_yielded"})
     )
-    ranks = position.fit[_RANK], plan.fit[_RANK]
+    theirs, ours = position.fit[_RANK], plan.fit[_RANK]
     is_own = _has_dataset_state(position) or not _is_in_step(position)
-    if is_own or (has_order and hasattr(sampler, "rank")):
-        _refuse(_RANK, *ranks, "Each rank must load the state that it saved")
-    if has_order or position.iterable:
+    is_own = is_own or (has_order and hasattr(sampler, "rank"))
+    users_states = [state[:2], *(fetcher[:2] for fetcher in position.fetchers)]
+    if is_own and (theirs != 0 or _has_gaps(position) or _names_rank(users_states, theirs)):
+        _refuse(_RANK, theirs, ours, "Each rank must load the state that it saved")
+    if is_own or has_order or position.iterable:
         warn(
-            f"rank {ranks[1]} is resuming from the loader state of rank {ranks[0]}. That is exact "
-            "only if the two shuffle alike. Let each rank load the state that it saved"
+            f"rank {ours} is resuming from the loader state of rank {theirs}. That is exact only "
+            "if the two had equal states. Let each rank load the state that it saved"
+            + (", or pass replay=True to the loader" if _has_dataset_state(position) else "")
         )
+
+
+def _names_rank(state: Any, rank: int) -> bool:
+    """Whether a state has `rank` under a key such as "rank" or "dp_rank"."""
+    if isinstance(state, list | tuple):
+        return any(_names_rank(item, rank) for item in state)
+    return isinstance(state, Mapping) and any(
+        (type(value) is int and value == rank and key in _RANK_KEYS) or _names_rank(value, rank)
+        for key, value in state.items()
+    )
 
 
 def _cursor(position: Position) -> Mapping[str, Any] | None:
@@ -144,11 +163,14 @@ def _cursor(position: Position) -> Mapping[str, Any] | None:
     return distributed_state(position.sampler) or None
 
 
+def _has_gaps(position: Position) -> bool:
+    first = position.sampler.drawn + 1
+    return position.ahead != frozenset(range(first, first + len(position.ahead)))
+
+
 def _is_in_step(position: Position) -> bool:
     """Whether every rank had been given the same stretch of its share."""
-    first = position.sampler.drawn + 1
-    has_gaps = position.ahead != frozenset(range(first, first + len(position.ahead)))
-    return position.finished or (position.fit.get(_IN_ORDER, True) and not has_gaps)
+    return position.finished or (position.fit.get(_IN_ORDER, True) and not _has_gaps(position))
 
 
 def _dealt(position: Position, plan: Plan) -> Position:
@@ -198,6 +220,7 @@ def _with_new_workers(position: Position, num_workers: int, step: int) -> Positi
         last_worker=(step - 1) % max(num_workers, 1),
         steps_since=0,
         errors_since=0,
+        start=None,
     )
 
 

@@ -22,6 +22,7 @@ class Generator:
         self.manual_seed(seed)
 
     def manual_seed(self, seed: int) -> Self:
+        """Starts the sequence anew from `seed`, and returns the generator."""
         self._state = Twister.from_seed(int(seed) % 2**64).state()
         return self
 
@@ -30,6 +31,7 @@ class Generator:
         return as_state(self._state)
 
     def set_state(self, state: Any) -> Self:
+        """Goes back to a state that `get_state` gave."""
         self._state = Twister(as_bytes(state)).state()
         return self
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from tensorkeep.data import _epochs, _randomness, _wrapped
@@ -170,6 +171,10 @@ class Indices:
     def state(self) -> SamplerState:
         if self._restored is not None and not self._known:
             return independent_copy(self._restored)
+        if self._known and type(self._iterator) is BatchIterator:
+            return SamplerState(
+                None, self._iterator.state_dict(), self.drawn, self.ended, self._count
+            )
         states = try_to_serialize(self._sampler), try_to_serialize(self._iterator)
         if self.has_users_state:
             states = independent_copy(states)
@@ -218,6 +223,25 @@ class Indices:
         elif drawn and sampler_state is None and not isinstance(self._sampler, Endless):
             with self._at("first"):
                 skip(iterator, drawn)
+
+
+def with_reads(plan: Plan, epoch: Epoch, saved: Position) -> Position:
+    """Has each fetcher go back to the start of a map-style dataset's epoch, and read it again."""
+    start = saved.start
+    if start is None or saved.finished or not plan.source.replay:
+        return saved
+    indices = Indices(plan, epoch, replace(saved, sampler=start.sampler, ahead=start.ahead))
+    reads: list[list[tuple[Any, ...]]] = [[] for _ in saved.fetchers]
+    worker, last = start.last_worker, max(saved.ahead, default=saved.sampler.drawn)
+    while indices.drawn < last and (index := indices.next()) is not END:
+        worker = (worker + 1) % len(reads)
+        if indices.drawn <= saved.sampler.drawn or indices.drawn in saved.ahead:
+            reads[worker].append((index, indices.drawn, indices.places))
+    fetchers = [
+        now._replace(dataset=then.dataset, reads=own)
+        for now, then, own in zip(saved.fetchers, start.fetchers, reads, strict=True)
+    ]
+    return replace(saved, fetchers=fetchers)
 
 
 def _check_kind(sampler: Any, iterator: Any, sampler_state: Any, state: Any) -> None:

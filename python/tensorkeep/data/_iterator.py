@@ -14,6 +14,7 @@ from tensorkeep._errors import warn
 from tensorkeep.data import _datapipes, _epochs, _randomness, _state
 from tensorkeep.data._generator import Generator, draw_seed
 from tensorkeep.data._indices import END, Indices, given_generators, holder_of_epoch
+from tensorkeep.data._pickling import independent_copy
 from tensorkeep.data._plan import Epoch, Plan
 from tensorkeep.data._state import Position
 from tensorkeep.data._torch import torch
@@ -70,6 +71,7 @@ class LoaderIterator(Iterator[Any]):
         self._awaits_first_after_resume = False
         # What the position was when `next` was called. It holds until that call has succeeded.
         self._before: Any = None
+        self._replay_start: Position | None = None
 
     @abstractmethod
     def _next_batch(self) -> Any:
@@ -136,7 +138,20 @@ class LoaderIterator(Iterator[Any]):
             # The caller, or the sampler itself, may have moved the epoch on since the last batch.
             epochs = moments.get(_epochs.EPOCHS, {})
             moments[_epochs.EPOCHS] = epochs | {_epochs.NEXT: holder.epoch}
-        return replace(position, generators=generators, sampler_moments=moments, fit=self._plan.fit)
+        start = None if position.finished else independent_copy(self._replay_start)
+        return replace(
+            position,
+            generators=generators,
+            sampler_moments=moments,
+            fit=self._plan.fit,
+            start=start,
+        )
+
+    def _mark_replay_start(self, saved: Position | None = None) -> None:
+        """Notes where a later replay of a map-style dataset begins: as saved, or else here."""
+        if self._plan.source.replay and not self._plan.source.iterable:
+            self._replay_start = None
+            self._replay_start = saved or self._full_position()
 
     def state_dict(self) -> dict[str, Any]:
         return _state.write(self._full_position())

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from tensorkeep._errors import warn
 from tensorkeep.data import _collate, _datapipes, _epochs, _fit, _randomness, _state, _wrapped
 from tensorkeep.data._generator import check_generator, draw_seed
-from tensorkeep.data._indices import END, Indices, given_generators, holder_of_epoch
+from tensorkeep.data._indices import END, Indices, given_generators, holder_of_epoch, with_reads
 from tensorkeep.data._iterator import (
     LoaderIterator,
     begin_epoch,
@@ -61,7 +61,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     seeding: "worker" seeds each worker once, as torch does. "batch" derives each batch's
         randomness from a seed, the epoch and the batch's number. "sample" derives each sample's
         from a seed, the epoch and its place in the epoch's order, whatever rank reads it.
-    replay: resume an iterable dataset by reading the epoch again, and not by its own state.
+    replay: resume by reading the epoch again, and not by the dataset's own state.
     max_worker_restarts: how many dead workers to replace in an epoch before raising.
     """
 
@@ -202,6 +202,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     @property
     def multiprocessing_context(self) -> Any:
+        """How workers are started, or `None` for the default of `multiprocessing`."""
         return self._context
 
     @multiprocessing_context.setter
@@ -260,7 +261,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         return _state.write(position)
 
     def _warn_of_flaw(self, position: _state.Position) -> None:
-        if self.replay and position.iterable:
+        if self.replay:
             return
         has_state = not all(fetcher.is_stateless for fetcher in position.fetchers)
         flaw = _wrapped.flaw_of_state(self.dataset, iterable=position.iterable, has_state=has_state)
@@ -348,6 +349,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         else:
             self._iterator = None
             self._iterator = _iterator_class(plan)(plan, *begin_epoch(plan, epoch), None)
+        self._iterator._mark_replay_start()
         self._epochs_begun += 1
 
     def _next_epoch(self) -> Epoch:
@@ -371,6 +373,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         iterator: LoaderIterator | None = None
         # An unbroken run made these draws before the state was saved.
         with _randomness.keeping_what_stands(), _randomness.globals_put_back():
+            saved = with_reads(plan, epoch, saved)
             indices = Indices(plan, epoch, saved)
             if saved.finished and plan.source.num_workers and not plan.persistent:
                 # The next epoch has new workers, so only the sampler has anything to carry over.
@@ -383,6 +386,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._iterator, self.next_iter_state = iterator, None
         self._epochs_begun, self._seed = epoch.number + 1, epoch.seed
         if iterator is not None and not saved.finished:
+            iterator._mark_replay_start(saved.start)
             iterator._expect_remainder()
         return not saved.finished
 
@@ -411,7 +415,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         )
         # Between snapshots, batches are fetched again and dropped. Those that came out of order
         # cannot be, and a replay sends nothing that it skips.
-        is_every_step = not self.in_order or (self.replay and source.iterable)
+        is_every_step = not self.in_order or self.replay
         return Plan(
             source,
             self._index_sampler,

@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tensorkeep.data import _datapipes, _parcel, _process
@@ -24,6 +25,8 @@ from tensorkeep.data._protocol import BATCH, ERROR, EXHAUSTED, FATAL, GRACE_SECO
 from tensorkeep.data._state import FetcherState, Position, SamplerState, StateMismatchError
 from tensorkeep.data._transport import load_batch
 from tensorkeep.metrics._library import report
+
+_STATE_VERSION = attrgetter("state_version")
 
 
 class _Snapshot(NamedTuple):
@@ -64,8 +67,8 @@ class ParallelIterator(LoaderIterator):
 
     def _start_workers(self) -> None:
         plan = self._plan
-        sources = _parcel.for_workers(plan.source, plan.context, plan.source.num_workers)
-        for worker_id, source in enumerate(sources):
+        source = _parcel.for_workers(plan.source, plan.context)
+        for worker_id in range(plan.source.num_workers):
             self._workers.append(Worker(plan, worker_id, source))
 
     def begin_next_epoch(self, plan: Plan, epoch: Epoch) -> None:
@@ -146,6 +149,14 @@ class ParallelIterator(LoaderIterator):
         first = self._turn + 1
         return [w for w in self._workers[first:] + self._workers[:first] if not w.exhausted]
 
+    def _awaited(self, in_order: bool) -> list[Worker]:
+        """The workers whose reply may be the next one."""
+        worker = self._workers[(self._turn + 1) % len(self._workers)]
+        if in_order and worker.tasks and not worker.exhausted:
+            return [worker]
+        busy = [worker for worker in self._rotation() if worker.tasks]
+        return busy[:1] if in_order else busy
+
     def _dispatch(self, worker: Worker) -> None:
         if self._plan.source.iterable:
             # The step is not known yet: the batch comes sooner if other workers run out.
@@ -162,7 +173,7 @@ class ParallelIterator(LoaderIterator):
         index = self._indices.next()
         if index is not END:
             step, number = self._num_yielded + len(self._out) + 1, self._indices.drawn
-            capture = self._may_be_snapshot(step, step)
+            capture = self._plan.snapshot_interval == 1 or self._may_be_snapshot(step, step)
             state = self._indices.state() if capture else None
             places = self._indices.places
             task = (index, number) if places is None else (index, number, places)
@@ -205,8 +216,8 @@ class ParallelIterator(LoaderIterator):
         """Takes the next batch or error and moves the position past it. `None` at the end."""
         if self.broken is not None:
             raise RuntimeError(self.broken)
-        while awaited := [worker for worker in self._rotation() if worker.tasks]:
-            worker, reply = self._await(awaited[:1] if in_order else awaited)
+        while awaited := self._awaited(in_order):
+            worker, reply = self._await(awaited)
             try:
                 if unpack and reply.outcome == BATCH:
                     reply = self._unpack(reply)
@@ -260,10 +271,11 @@ class ParallelIterator(LoaderIterator):
 
     def _take_snapshot(self) -> bool:
         """False if a state is missing, which happens when an error has shifted the steps."""
-        versions, sampler = [worker.state_version for worker in self._workers], self._sampler
+        versions, sampler = list(map(_STATE_VERSION, self._workers)), self._sampler
         if sampler is None or None in versions:
             return False
-        self._ahead = {number for number in self._ahead if number > sampler.drawn}
+        if self._ahead:
+            self._ahead = {number for number in self._ahead if number > sampler.drawn}
         self._snapshot = _Snapshot(
             self._epoch,
             self._indices,

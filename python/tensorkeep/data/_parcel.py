@@ -10,10 +10,13 @@ import io
 import mmap
 import os
 import pickle
+from collections.abc import Callable
+from functools import partial
 from multiprocessing import context as contexts
 from multiprocessing import forkserver, reduction
 from typing import Any, NamedTuple
 
+from tensorkeep._native import UntypedStorage
 from tensorkeep.data._memory_file import Descriptor, memory_file
 from tensorkeep.data._plan import Source
 from tensorkeep.data._torch import HAS_TORCH, torch
@@ -21,8 +24,9 @@ from tensorkeep.data._torch import HAS_TORCH, torch
 _ALIGNMENT = 64
 _PRELOAD = "tensorkeep.data._preload"
 
-# The descriptors of the parcel that this process is opening.
+# The descriptors and storages of the parcel that this process is opening.
 _inherited: list[Descriptor] = []
+_enclosed: list[Any] = []
 
 
 class _Inherited(NamedTuple):
@@ -47,14 +51,32 @@ class _AnyWorker:
         return len(self.descriptors) - 1
 
 
+def _is_for_one_receiver(value: Any) -> bool:
+    """Whether its pickle holds a handle that is counted, or used up, when it is opened."""
+    if HAS_TORCH and isinstance(value, torch.Tensor):
+        return bool(value.is_cuda)
+    if HAS_TORCH and isinstance(value, torch.UntypedStorage):
+        return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")
+    return isinstance(value, UntypedStorage)
+
+
+def _enclosure(at: int) -> Any:
+    return _enclosed[at]
+
+
 class Parcel:
     def __init__(self, source: Source) -> None:
         worker, pickled = _AnyWorker(), io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
+        # These stay attributes, so `multiprocessing` makes a handle of them for each worker.
+        self._enclosures: list[Any] = []
+        pickler = reduction.ForkingPickler(pickled, 5, True, buffers.append)
+        table: Any = pickler.dispatch_table
+        table.update({kind: partial(self._reduce, reducer) for kind, reducer in table.items()})
         starting = contexts.get_spawning_popen()
         contexts.set_spawning_popen(worker)  # type: ignore[arg-type]
         try:
-            reduction.ForkingPickler(pickled, 5, True, buffers.append).dump(source)
+            pickler.dump(source)
         finally:
             contexts.set_spawning_popen(starting)
         self._descriptors = worker.descriptors
@@ -65,30 +87,34 @@ class Parcel:
                 self._spans.append(slice(file.tell(), file.tell() + file.write(part)))
             self._file = Descriptor.of(file)
 
+    def _reduce(self, reducer: Callable[[Any], Any], value: Any) -> Any:
+        if not _is_for_one_receiver(value):
+            return reducer(value)
+        self._enclosures.append(value)
+        return _enclosure, (len(self._enclosures) - 1,)
+
     def open(self) -> Source:
         """Arrays stay in the shared memory. A page is copied only if the worker writes to it."""
         memory = memoryview(mmap.mmap(self._file.number, 0, access=mmap.ACCESS_COPY))
         pickled, *buffers = (memory[span] for span in self._spans)
-        _inherited[:] = self._descriptors
+        _inherited[:], _enclosed[:] = self._descriptors, self._enclosures
         try:
             source: Source = pickle.loads(pickled, buffers=buffers)
         finally:
             _inherited.clear()
+            _enclosed.clear()
             self._descriptors.clear()
         return source
 
 
-def for_workers(source: Source, context: Any, count: int) -> list[Source | Parcel]:
-    """What to start each of `count` workers with."""
+def for_workers(source: Source, context: Any) -> Source | Parcel:
+    """What to start workers with."""
     method = context.get_start_method()
     if method not in ("spawn", "forkserver"):
-        return [source] * count
+        return source
     if method == "forkserver" and HAS_TORCH:
         modules = getattr(forkserver._forkserver, "_preload_modules", ["__main__"])
         if _PRELOAD not in modules:
             # Last, since the main module may set up the environment before it imports torch.
             forkserver.set_forkserver_preload([*modules, _PRELOAD])
-    if HAS_TORCH and torch.multiprocessing.get_sharing_strategy() == "file_system":
-        # A tensor that is shared by name counts one reader for each time that it is pickled.
-        return [Parcel(source) for _ in range(count)]
-    return [Parcel(source)] * count
+    return Parcel(source)

@@ -113,7 +113,7 @@ class Worker:
 
     def restart(self, begin: Begin | None) -> None:
         """Starts a new process from the state in `begin`, and gives it the old one's tasks."""
-        self._start(*_parcel.for_workers(self._plan.source, self._plan.context, 1))
+        self._start(_parcel.for_workers(self._plan.source, self._plan.context))
         if begin is not None:
             self.inbox.send(SILENT + pickle.dumps((0, begin), 5))
         for task in self._answered:

@@ -11,6 +11,8 @@ from tensorkeep.data._plan import Epoch
 from tensorkeep.data._randomness import States, from_json, to_json
 
 KEY = "_tensorkeep"
+# Beside `KEY`, since it holds the user's states, which need not be safe for JSON.
+_START = "_tensorkeep_start"
 # A state has version 2 only if a reader of version 1 would resume it wrongly. It then lists what
 # it needs of a reader: OFFSET for a sampler's `offset`, and READ_SEED for that recorded draw.
 VERSIONS = (1, 2)
@@ -42,6 +44,8 @@ class FetcherState(NamedTuple):
     exhausted: bool = False
     fetched: int = 0
     moments: Mapping[str, States] = {}
+    # For a replay: the arguments of the fetches that lead from `dataset` to the position.
+    reads: Sequence[tuple[Any, ...]] = ()
     generators: Mapping[str, Any] = {}
 
     @property
@@ -72,6 +76,8 @@ class Position:
     generators: States = field(default_factory=dict)
     fit: Mapping[str, Any] = field(default_factory=dict)
     from_torchdata: bool = False
+    # Under `replay=True`, the earlier position that a map-style dataset is read again from.
+    start: Position | None = None
 
 
 def write(position: Position) -> dict[str, Any]:
@@ -130,6 +136,8 @@ def write(position: Position) -> dict[str, Any]:
         state[KEY]["samples"] = position.samples
     if position.fit.get("seeding") == "sample":
         state[KEY]["indices_drawn"] = sampler.count
+    if position.start is not None:
+        state[_START] = write(position.start)
     needs = [OFFSET] * (OFFSET in distributed_state(sampler))
     needs += [READ_SEED] * any(READ_SEED in fetcher.moments for fetcher in position.fetchers)
     if needs:
@@ -155,6 +163,8 @@ def read(state: Mapping[str, Any], next_epoch: Epoch, batch_size: int | None) ->
     """The saved position. The other arguments supply what torchdata leaves out."""
     try:
         position = _read_torchdata(state, next_epoch)
+        if _START in state:
+            position = replace(position, start=read(state[_START], next_epoch, batch_size))
         if KEY in state:
             return _read_ours(state[KEY], position)
         batches = position.step + position.steps_since

@@ -11,9 +11,11 @@ T = TypeVar("T")
 class Stateful(Protocol):
     """A dataset, sampler or iterator whose state the loader saves and restores."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """What the object needs to go on from where it is."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes back to a state that `state_dict` gave."""
 
 
 def is_stateful(obj: object) -> TypeGuard[Stateful]:

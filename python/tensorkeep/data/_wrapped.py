@@ -124,7 +124,7 @@ def flaw_of_state(dataset: object, *, iterable: bool, has_state: bool) -> str | 
     outcome = (
         "reads the epoch again up to the saved position (pass replay=True to choose that)"
         if iterable
-        else "does not restore it"
+        else "does not restore it (pass replay=True to read the epoch again)"
     )
     return (
         f"{type(dataset).__name__} hides the state of the {type(hidden).__name__} inside it, so a "

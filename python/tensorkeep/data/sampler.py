@@ -43,6 +43,7 @@ class RandomSampler(_torch.RandomSampler):
 
     @property
     def num_samples(self) -> int:
+        """How many indices an epoch has."""
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> RandomIterator:
@@ -128,6 +129,7 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         self._epoch_was_set = False
 
     def set_epoch(self, epoch: int) -> None:
+        """Picks the epoch, and with it the order of the shuffle."""
         self.epoch = epoch
         self._epoch_was_set = True
 
@@ -138,6 +140,7 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         return self.num_samples
 
     def state_dict(self) -> dict[str, Any]:
+        """The epoch, and how far the current pass has come."""
         latest = self._pass
         if self.next_yielded is not None and self._loaded.epoch in (None, self.epoch):
             yielded, epoch, offset = self.next_yielded, self.epoch, self._loaded.offset
@@ -152,6 +155,7 @@ class StatefulDistributedSampler(_torch.DistributedSampler[int]):
         return {"yielded": yielded, "epoch": epoch} | ({"offset": offset} if offset else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Makes the next pass go on from a state that `state_dict` gave."""
         if "yielded" not in state_dict:
             raise ValueError("Invalid state_dict: it has no 'yielded'")
         waiting = state_dict.get("NEXT_YIELDED", state_dict.get("next_yielded"))
