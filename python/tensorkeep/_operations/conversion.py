@@ -12,6 +12,7 @@ from tensorkeep._native import Progress
 from tensorkeep._operations import model_folders
 from tensorkeep._operations.editing import Edits, Renaming, Selection
 from tensorkeep._operations.files import Source, Target
+from tensorkeep._operations.formats import text_metadata
 from tensorkeep._operations.locations import OptionsOfTwo, Path, is_path, locate, locate_all
 from tensorkeep._operations.model_folders import ModelFolder
 from tensorkeep._operations.reading import Checkpoint
@@ -79,8 +80,9 @@ class Conversion:
             raise ValueError(f"numpy_as must be 'tensor' or 'numpy', not {numpy_as!r}")
         self._edits = Edits(prefix, select, exclude, rename, keep_dtype, drop_non_tensors)
         self._cast = float_dtype(dtype)
+        with_bases: list[tuple[Any, Path | None]] = [(source, source_base) for source in sources]
         self._sources, (self._target, base) = locate_all(
-            [(source, source_base) for source in sources], (target, base), storage_options
+            with_bases, (target, base), storage_options
         )
         trust = Trust.of(trusted)
         # Trusted code would load its tensors as they are. Unbuilt objects are written as they came.
@@ -156,7 +158,7 @@ class Conversion:
     def _saver(
         self, checkpoint: Checkpoint, folder: ModelFolder | None, progress: Progress | None
     ) -> Saver:
-        metadata = checkpoint.metadata if self._metadata is None else self._metadata
+        metadata = text_metadata(checkpoint.metadata) if self._metadata is None else self._metadata
         target = folder.file if folder else self._target
         return Saver(target, metadata=metadata, progress=progress, **self._saving)
 
