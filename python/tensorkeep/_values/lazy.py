@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, SupportsIndex
 
 from tensorkeep import _native
@@ -42,9 +43,11 @@ class LazyTensor(LazyBase):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        caller = sys._getframe().f_back
-        if caller and caller.f_code.co_name == "_load_from_state_dict":
-            assigning.prepare(caller)
+        """The size of each dimension: a tuple, or a `torch.Size` with `framework="torch"`."""
+        return self._shape_for(sys._getframe().f_back)
+
+    def _shape_for(self, caller: FrameType | None) -> tuple[int, ...]:
+        assigning.prepare(caller)
         if self._loader.framework != "torch":
             return self._view.shape
         import torch
@@ -53,15 +56,18 @@ class LazyTensor(LazyBase):
 
     @property
     def dtype(self) -> Any:
+        """The type of the elements: tensorkeep's dtype, or torch's with `framework="torch"`."""
         dtype = self._view.dtype
         return torch_dtype(dtype) if self._loader.framework == "torch" else dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._view.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of the elements together, in bytes."""
         return self._view.nbytes()
 
     @property
@@ -73,6 +79,7 @@ class LazyTensor(LazyBase):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the tensor required gradients when it was saved."""
         wrapped = self._wrapper.requires_grad if self._wrapper else None
         return self._view.requires_grad if wrapped is None else wrapped
 
@@ -83,9 +90,11 @@ class LazyTensor(LazyBase):
 
     @property
     def is_meta(self) -> bool:
+        """True for a meta tensor, which has a shape and a dtype but no values."""
         return not self._view.has_data
 
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self._view.shape)
 
     def load(self) -> Any:
@@ -93,6 +102,7 @@ class LazyTensor(LazyBase):
         return materialize_tensors(self) if self._wrapper else self._loader.load([self._view])[0]
 
     def numpy(self) -> Any:
+        """Reads it into a new NumPy array."""
         view = self._view
         if not view.has_data:
             raise ValueError("a meta tensor has no data")
@@ -102,6 +112,7 @@ class LazyTensor(LazyBase):
         return self._loader.as_framework("numpy").load([as_tensor])[0]
 
     def to_torch(self) -> Any:
+        """Reads it into a new torch tensor."""
         return to_torch_throughout(self)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -198,6 +209,12 @@ class LazyTensor(LazyBase):
 
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self._view.shape}, dtype={self._view.dtype.name})"
+
+
+# The native getter does the same, and is several times as quick where the answer is a tuple.
+LazyTensor.shape = property(  # type: ignore[method-assign, assignment]
+    _native.TensorView._shape_of_lazy, doc=LazyTensor.shape.__doc__
+)
 
 
 class _PassesForParameter(LazyTensor, assigning.PassesForParameter):

@@ -151,6 +151,7 @@ members! {
     }
     lazy_tensor of "tensorkeep._values.lazy", "LazyTensor" {
         LOADER = "_loader",
+        SHAPE_FOR = "_shape_for",
         VIEW = "_view",
         WRAPPER = "_wrapper",
     }

@@ -14,7 +14,10 @@ impl Entry {
     /// Spares the entry if its dotted name is that of a counter, such as `optimizer.state.0.step`.
     pub fn spare_if_counter(&mut self, name: &str) {
         let mut keys = name.rsplit('.');
-        if keys.next() == Some(STEP) && keys.skip(1).any(|key| key == STATE || key == GROUPS) {
+        if name.ends_with(STEP)
+            && keys.next() == Some(STEP)
+            && keys.skip(1).any(|key| key == STATE || key == GROUPS)
+        {
             self.spare_if_scalar();
         }
     }

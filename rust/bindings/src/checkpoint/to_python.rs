@@ -1,6 +1,9 @@
 //! Turns a graph into Python values. What a class or a call becomes is up to a Python builder.
 
+mod lazy_shape;
+
 use pyo3::IntoPyObjectExt;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
@@ -31,6 +34,17 @@ pub fn build<'py>(
         depth: 0,
     }
     .value(root)
+}
+
+/// Keeps an object that is in no cycle from the garbage collector.
+pub(super) fn untracked(object: Value<'_>) -> Value<'_> {
+    // SAFETY: the object is alive, and only one that the collector tracks is taken from it.
+    unsafe {
+        if ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 {
+            ffi::PyObject_GC_UnTrack(object.as_ptr().cast());
+        }
+    }
+    object
 }
 
 struct Converter<'a, 'py> {

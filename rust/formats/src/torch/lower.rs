@@ -1,7 +1,6 @@
 //! Spells the rows of the tensor table as torch's persistent ids and rebuild calls.
 
-use std::collections::HashMap;
-
+use foldhash::{HashMap, HashMapExt};
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::{self as pickle, Construction, Graph, Id, Items, Node, Object};
 
