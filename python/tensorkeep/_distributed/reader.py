@@ -81,8 +81,8 @@ class Reader(InFolder, StorageReader):
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         """Checks that the saved chunks cover each tensor. torch calls this."""
         # All are checked, since a tensor that lost the chunks this rank needs is in no plan.
-        for name, described in self._metadata.state_dict_metadata.items():
-            with self._blaming(None):
+        with self._blaming(None):
+            for name, described in self._metadata.state_dict_metadata.items():
                 check_coverage(name, described)
         return dataclasses.replace(plan, storage_data=self._fingerprint)
 
@@ -225,6 +225,8 @@ def _check_target(target: Any, request: ReadItem) -> None:
 
 
 def _slice(view: TensorView, request: ReadItem) -> TensorView:
+    if view.shape == request.lengths:
+        return view
     for dimension, span in enumerate(zip(request.storage_offsets, request.lengths, strict=True)):
         view = view.narrow(dimension, *span, 1)
     return view

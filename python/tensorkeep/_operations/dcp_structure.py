@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorkeep._errors import UnsavableValueError, first_few, printable, warn
-from tensorkeep._frameworks.views import is_instance
+from tensorkeep._frameworks.views import is_bare_torch, is_instance
 from tensorkeep._values import names
+from tensorkeep._values.lazy import LazyTensor
 
 ATTRIBUTE = "tensorkeep"
 
@@ -156,10 +157,28 @@ class _Lists:
             entered += holders.pop(id(value), ())
 
 
+def _is_table_of_tensors(tree: Mapping[Any, Any]) -> bool:
+    """Whether it is a usual state dict, which needs neither a walk nor a note."""
+    return (
+        type(tree) in (dict, OrderedDict)
+        and not _has_attributes(tree)
+        and _TEXT.issuperset(map(type, tree))
+        and all(map(str.isascii, tree))
+        and max(map(len, tree), default=0) <= _LONGEST_NAME
+        and all(type(value) is LazyTensor or is_bare_torch(value) for value in tree.values())
+    )
+
+
+def _has_attributes(container: Any) -> bool:
+    return bool(getattr(container, "__dict__", {}).keys() - {"_metadata"})
+
+
 def flatten(
     tree: Mapping[Any, Any], is_tensor: Callable[[Any], bool], notes: Notes
 ) -> list[tuple[KeyPath, Any]]:
     """Each value that is stored under a name of its own, with its path."""
+    if _is_table_of_tensors(tree):
+        return [((name,), tensor) for name, tensor in tree.items()]
     lists = _Lists(is_tensor)
     leaves: list[tuple[KeyPath, Any]] = []
     ancestors: list[int] = []
@@ -185,7 +204,7 @@ def flatten(
         if len(path) > _DEEPEST_PATH or id(node) in ancestors[:-1]:
             notes.faults.append("the tree has a cycle, or is nested too deeply")
             break
-        if type(node) not in _ORDINARY or getattr(node, "__dict__", {}).keys() - {"_metadata"}:
+        if type(node) not in _ORDINARY or _has_attributes(node):
             kind = "dict" if isinstance(node, Mapping) else "list"
             place = repr(dotted(path)) if path else "the top"
             notes.changes.append(f"the {type(node).__name__} at {place} becomes a plain {kind}")

@@ -20,7 +20,7 @@ pub use graph::{Construction, Global, Graph, Id, Items, Node, Object};
 pub use limits::check_limits;
 pub use reader::{read, read_growing};
 pub use stack::check_stack;
-pub use writer::write;
+pub use writer::{write, write_with_copies};
 
 /// How deep values may nest. Python 3.11 cannot pickle half as deep.
 pub const MAX_DEPTH: usize = 1000;

@@ -5,10 +5,27 @@ use crate::{Construction, Graph, Id, MAX_DEPTH, Node, Object, check_stack, opcod
 
 /// Pickles the value `root`. The bytes depend only on the values and on which of them are shared.
 pub fn write(graph: &Graph, root: Id) -> std::result::Result<Vec<u8>, Error> {
+    write_with_copies(graph, root, &[])
+}
+
+/// As [`write`], but each value in `copied` is written anew wherever it is used. So one value in
+/// the graph can stand for many equal ones that Python must not share. None may be in a cycle.
+pub fn write_with_copies(
+    graph: &Graph,
+    root: Id,
+    copied: &[Id],
+) -> std::result::Result<Vec<u8>, Error> {
+    let mut memo = shared_values(graph, root);
+    for &id in copied {
+        graph[id].for_each_child(|child| memo[child.index()] = Slot::Shared);
+    }
+    for &id in copied {
+        memo[id.index()] = Slot::UsedOnce;
+    }
     let mut writer = Writer {
         graph,
         out: vec![op::PROTO, 2],
-        memo: shared_values(graph, root),
+        memo,
         memo_len: 0,
     };
     match writer.value(root, 0) {

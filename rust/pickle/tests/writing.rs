@@ -124,6 +124,17 @@ fn more_than_256_values_can_be_shared() {
 }
 
 #[test]
+fn a_copied_value_is_not_shared_but_its_parts_are() {
+    let mut graph = Graph::default();
+    let part = graph.add(Node::List(vec![].into()));
+    let copied = graph.add(Node::List(vec![part].into()));
+    let root = graph.add_tuple(vec![copied, copied]);
+    assert_eq!(shown(&write(&graph, root).unwrap()), "([[]], @0)");
+    let pickle = tensorkeep_pickle::write_with_copies(&graph, root, &[copied]).unwrap();
+    assert_eq!(shown(&pickle), "([[]], [@1])");
+}
+
+#[test]
 fn what_no_pickle_can_hold_is_refused() {
     let mut graph = Graph::default();
     for root in [graph.add(Node::External(0)), graph.add_global("m", "a\nb")] {

@@ -86,7 +86,10 @@ fn check_chunks(name: &str, shape: Vec<usize>, chunks: &Bound<'_, PyAny>) -> PyR
     for chunk in chunks.try_iter()? {
         let chunk = chunk?;
         let offsets = counts(&chunk.getattr(intern!(py, "offsets"))?)?;
-        regions.push(region(&offsets, &counts(&chunk.getattr(intern!(py, "sizes"))?)?));
+        regions.push(region(
+            &offsets,
+            &counts(&chunk.getattr(intern!(py, "sizes"))?)?,
+        ));
     }
     dcp::check_tiling(name, &shape, regions).map_err(to_python)
 }

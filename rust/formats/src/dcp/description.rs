@@ -15,6 +15,7 @@ const FILE_SYSTEM: &str = "torch.distributed.checkpoint.filesystem";
 const VALUES_PER_ITEM: usize = 16;
 
 /// What the metadata says of one value.
+#[derive(PartialEq, Eq, Hash)]
 pub enum Described {
     /// A pickled object, in one item.
     Object,
@@ -48,14 +49,18 @@ pub fn pickled_metadata(
         ..Speller::default()
     };
     let (mut described, mut placed, mut places) = (Vec::new(), Vec::new(), places.into_iter());
+    let mut descriptions = HashMap::default();
     for (name, value) in names.into_iter().zip(values) {
-        let (description, indices) = speller.value(name, value);
-        described.push((name, description));
-        for index in indices {
-            let place = places.next().ok_or_else(|| invalid!("an item has no place"))?;
-            placed.push((index, speller.place(place)));
+        let (description, offsets) =
+            (descriptions.entry(value)).or_insert_with(|| speller.description(value));
+        described.push((name, *description));
+        for (number, &offsets) in (0..).zip(&*offsets) {
+            let place = places.next();
+            let place = place.ok_or_else(|| invalid!("an item has no place"))?;
+            placed.push((speller.index(name, number, offsets), speller.place(place)));
         }
     }
+    drop(places);
     let mut state = vec![
         speller.field("state_dict_metadata", Node::Dict(described)),
         speller.field("storage_data", Node::Dict(placed)),
@@ -63,10 +68,11 @@ pub fn pickled_metadata(
     state.extend(speller.graph.entries(fields).unwrap_or_default());
     let state = speller.graph.add(Node::Dict(state));
     let root = speller.instance(CLASSES, "Metadata", Some(state));
-    pickle::write(&speller.graph, root).map_err(|error| invalid!("cannot save: {}", error.kind))
+    pickle::write_with_copies(&speller.graph, root, &speller.copied)
+        .map_err(|error| invalid!("cannot save: {}", error.kind))
 }
 
-/// Values that cannot change are written once. torch's records can, so none of them is shared.
+/// Spells each text, size and kind of tensor once.
 #[derive(Default)]
 struct Speller {
     graph: Graph,
@@ -74,6 +80,8 @@ struct Speller {
     globals: HashMap<(&'static str, &'static str), Id>,
     sizes: HashMap<Dimensions, Id>,
     properties: HashMap<DType, Id>,
+    /// The parts of descriptions that a caller may change, of which each tensor gets its own.
+    copied: Vec<Id>,
 }
 
 impl Speller {
@@ -96,12 +104,20 @@ impl Speller {
     }
 
     fn call(&mut self, module: &'static str, name: &'static str, argument: Id) -> Id {
-        let (callable, args) = (self.global(module, name), self.graph.add_tuple(&[argument][..]));
-        self.graph.add(Object::new(Construction::Call, callable, args))
+        let (callable, args) = (
+            self.global(module, name),
+            self.graph.add_tuple(&[argument][..]),
+        );
+        self.graph
+            .add(Object::new(Construction::Call, callable, args))
     }
 
     fn instance(&mut self, module: &'static str, class: &'static str, state: Option<Id>) -> Id {
-        let empty = Object::new(Construction::New, self.global(module, class), Id::EMPTY_TUPLE);
+        let empty = Object::new(
+            Construction::New,
+            self.global(module, class),
+            Id::EMPTY_TUPLE,
+        );
         self.graph.add(Object { state, ..empty })
     }
 
@@ -116,7 +132,10 @@ impl Speller {
         if let Some(&id) = self.sizes.get(counts) {
             return id;
         }
-        let items: Items = counts.iter().map(|&n| self.graph.add_int(n as i64)).collect();
+        let items: Items = counts
+            .iter()
+            .map(|&n| self.graph.add_int(n as i64))
+            .collect();
         let items = self.graph.add_tuple(items);
         let id = self.call("torch", "Size", items);
         self.sizes.insert(counts.into(), id);
@@ -139,15 +158,14 @@ impl Speller {
         self.instance(CLASSES, "TensorProperties", Some(self.properties[&dtype]))
     }
 
-    /// The value's description, and the index of each of its items.
-    fn value(&mut self, name: Id, value: &Described) -> (Id, Items) {
+    /// The value's description, and the offsets of each of its items. An object's are `None`.
+    fn description(&mut self, value: &Described) -> (Id, Items) {
         let whole;
         let (dtype, shape, boxes) = match value {
             Described::Object => {
-                let fields = [("fqn", name), ("index", Id::NONE)];
-                let index = self.record(CLASSES, "MetadataIndex", &fields);
                 let description = self.instance(CLASSES, "BytesStorageMetadata", None);
-                return (description, Items::from_slice(&[index]));
+                self.copied.push(description);
+                return (description, Items::from_slice(&[Id::NONE]));
             }
             Described::Whole(dtype, shape) => {
                 whole = [(Dimensions::from_elem(0, shape.len()), shape.clone())];
@@ -155,20 +173,44 @@ impl Speller {
             }
             Described::Chunks(dtype, shape, boxes) => (dtype, shape, &boxes[..]),
         };
-        let (mut chunks, mut indices) = (Items::new(), Items::new());
-        for (number, (offsets, sizes)) in (0..).zip(boxes) {
-            let (offsets, number) = (self.size(offsets), self.graph.add_int(number));
-            let fields = [("offsets", offsets), ("sizes", self.size(sizes))];
-            chunks.push(self.record(CLASSES, "ChunkStorageMetadata", &fields));
-            let fields = [("fqn", name), ("index", number), ("offset", offsets)];
-            indices.push(self.record(CLASSES, "MetadataIndex", &fields));
+        let (mut chunks, mut corners) = (Items::new(), Items::new());
+        for (offsets, sizes) in boxes {
+            let fields = [("offsets", self.size(offsets)), ("sizes", self.size(sizes))];
+            chunks.push(self.copied_record("ChunkStorageMetadata", &fields));
+            corners.push(fields[0].1);
         }
+        let (properties, chunks) = (self.properties(*dtype), self.graph.add(Node::List(chunks)));
+        self.copied.extend([properties, chunks]);
+        let size = self.size(shape);
         let fields = [
-            ("properties", self.properties(*dtype)),
-            ("size", self.size(shape)),
-            ("chunks", self.graph.add(Node::List(chunks))),
+            ("properties", properties),
+            ("size", size),
+            ("chunks", chunks),
         ];
-        (self.record(CLASSES, "TensorStorageMetadata", &fields), indices)
+        (
+            self.copied_record("TensorStorageMetadata", &fields),
+            corners,
+        )
+    }
+
+    fn copied_record(&mut self, class: &'static str, fields: &[(&str, Id)]) -> Id {
+        let record = self.record(CLASSES, class, fields);
+        let state = self.graph.object(record).and_then(|record| record.state);
+        self.copied.extend(state.into_iter().chain([record]));
+        record
+    }
+
+    fn index(&mut self, name: Id, number: i64, offsets: Id) -> Id {
+        if offsets == Id::NONE {
+            return self.record(
+                CLASSES,
+                "MetadataIndex",
+                &[("fqn", name), ("index", Id::NONE)],
+            );
+        }
+        let number = self.graph.add_int(number);
+        let fields = [("fqn", name), ("index", number), ("offset", offsets)];
+        self.record(CLASSES, "MetadataIndex", &fields)
     }
 
     fn place(&mut self, place: Place) -> Id {

@@ -108,7 +108,8 @@ impl Blank {
         };
         let ((zip, crc), (other, other_crc)) = (sample(0)?, sample(1)?);
         let start = zip.iter().zip(&other).take_while(|(a, b)| a == b).count();
-        let is_crc = |&at: &usize| zip[at..].starts_with(&crc) && other[at..].starts_with(&other_crc);
+        let is_crc =
+            |&at: &usize| zip[at..].starts_with(&crc) && other[at..].starts_with(&other_crc);
         Ok(Self {
             values: start..start + size,
             crc_offsets: (start + size..zip.len()).filter(is_crc).collect(),
@@ -282,7 +283,9 @@ mod tests {
     use super::*;
 
     fn entry(dtype: DType, shape: &[usize], seed: usize) -> Entry {
-        let layout = Layout::row_major(shape.into()).unwrap().with_offset(seed % 3);
+        let layout = Layout::row_major(shape.into())
+            .unwrap()
+            .with_offset(seed % 3);
         let size = layout.extent().end * dtype.size();
         let bytes: Vec<_> = (0..size).map(|at| (at * 7 + seed) as u8 % 60).collect();
         let tensor = Tensor::new(dtype, layout, Storage::Memory(bytes.into()));
@@ -301,7 +304,12 @@ mod tests {
 
     #[test]
     fn filled_in_zips_are_those_of_the_general_writer_wherever_reads_cut_them() {
-        let dtypes = [DType::UInt8, DType::Float32, DType::Int64, DType::Float8E5M2];
+        let dtypes = [
+            DType::UInt8,
+            DType::Float32,
+            DType::Int64,
+            DType::Float8E5M2,
+        ];
         let shapes: [&[usize]; 4] = [&[], &[1], &[3, 1, 5], &[1000]];
         let (mut dense, mut items, mut expected) = (DenseItems::default(), vec![], vec![]);
         for seed in 0..200 {

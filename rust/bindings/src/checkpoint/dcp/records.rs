@@ -11,6 +11,7 @@ use pyo3::types::{PyString, PyTuple};
 use tensorkeep_formats::tensor::Dimensions;
 use tensorkeep_pickle::{Construction, Graph, Id, Node, Object};
 
+use crate::checkpoint::to_python::untracked;
 use crate::once::intern;
 use crate::python_names::metadata_builder::PLAIN_RECORDS;
 
@@ -31,7 +32,10 @@ impl<'py> RecordClass<'py> {
         let py = class.py();
         let with_interned = |name: String| (name.clone(), PyString::intern(py, &name));
         Ok(Rc::new(Self {
-            new: (class.getattr(intern!(py, "__new__"))?, PyTuple::new(py, [&class])?),
+            new: (
+                class.getattr(intern!(py, "__new__"))?,
+                PyTuple::new(py, [&class])?,
+            ),
             fields: fields.into_iter().map(with_interned).collect(),
             class,
         }))
@@ -107,6 +111,7 @@ impl<'py> Records<'py> {
         Ok(Some(Unfilled {
             object: class.new.0.call1(&class.new.1)?,
             class: class.clone(),
+            size_class: self.size_class.clone(),
             graph,
             state,
         }))
@@ -137,6 +142,7 @@ fn counts_in(graph: &Graph, args: Id) -> Option<Dimensions> {
 pub struct Unfilled<'g, 'py> {
     object: Value<'py>,
     class: Rc<RecordClass<'py>>,
+    size_class: Value<'py>,
     graph: &'g Graph,
     state: &'g [(Id, Id)],
 }
@@ -147,12 +153,22 @@ impl<'py> Unfilled<'_, 'py> {
     }
 
     pub fn fill(self, mut build: impl FnMut(Id) -> PyResult<Value<'py>>) -> PyResult<Value<'py>> {
+        let mut is_leaf = true;
         for &(key, value) in self.state {
             if let Some(field) = self.class.field(self.graph, key) {
-                set_field(&self.object, field, &build(value)?)?;
+                let built = build(value)?;
+                let is_scalar =
+                    matches!(self.graph[value], Node::None | Node::Int(_) | Node::Str(_));
+                is_leaf &= is_scalar || built.get_type_ptr().cast() == self.size_class.as_ptr();
+                set_field(&self.object, field, &built)?;
             }
         }
-        Ok(self.object)
+        // It is in no cycle, and the collector's passes over it would cost more than making it.
+        Ok(if is_leaf {
+            untracked(self.object)
+        } else {
+            self.object
+        })
     }
 }
 

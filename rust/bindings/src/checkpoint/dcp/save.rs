@@ -111,13 +111,18 @@ fn take_value(
             boxes.push((offsets.into(), sizes.into()));
             items.push(Content::take(&item)?);
         }
-        return Ok(Described::Chunks(dtype::from_python(&dtype)?, shape.into(), boxes));
+        return Ok(Described::Chunks(
+            dtype::from_python(&dtype)?,
+            shape.into(),
+            boxes,
+        ));
     }
     let item = Content::take(value)?;
     let described = match &item {
-        Content::View(entry) => {
-            Described::Whole(entry.dtype_after(cast), entry.tensor.layout().shape().into())
-        }
+        Content::View(entry) => Described::Whole(
+            entry.dtype_after(cast),
+            entry.tensor.layout().shape().into(),
+        ),
         Content::Draft(_) => Described::Object,
     };
     items.push(item);
