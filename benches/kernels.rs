@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tensorkeep_kernels::DType::{self, BFloat16, Float8E4M3Fn, Float8E5M2, Float16, Float32};
+use tensorkeep_kernels::entropy::{Model, count};
 use tensorkeep_kernels::{Interrupted, Kernels, cast, copy_strided, parallel, pool};
 
 const IN_CACHE: usize = 8 << 10;
@@ -104,6 +105,25 @@ fn checksums(criterion: &mut Criterion) {
     });
 }
 
+/// One chunk's exponents, with about five bits of entropy each.
+fn entropy_coder(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("entropy");
+    let elements = weights(BFloat16, 256 << 10);
+    let exponent = |element: &[u8; 2]| (u16::from_ne_bytes(*element) >> 4) as u8;
+    let mut symbols: Vec<u8> = elements.as_chunks().0.iter().map(exponent).collect();
+    let (model, mut code) = (Model::fit(&count(&symbols)).unwrap(), symbols.clone());
+    group.throughput(Throughput::Elements(symbols.len() as u64));
+    for kernels in Kernels::available() {
+        group.bench_function(format!("encode/{}", kernels.name()), |bencher| {
+            bencher.iter(|| kernels.entropy_encode(&model, &symbols, &mut code));
+        });
+        let len = kernels.entropy_encode(&model, &symbols, &mut code).unwrap();
+        group.bench_function(format!("decode/{}", kernels.name()), |bencher| {
+            bencher.iter(|| kernels.entropy_decode(&model, &code[..len], &mut symbols, &elements));
+        });
+    }
+}
+
 fn pool_overhead(criterion: &mut Criterion) {
     let work = |item: usize| {
         black_box(item);
@@ -121,6 +141,6 @@ criterion_group! {
         .nresamples(10_000)
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_secs(1));
-    targets = casts_in_cache, all_threads, transposes, checksums, pool_overhead
+    targets = casts_in_cache, all_threads, transposes, checksums, entropy_coder, pool_overhead
 }
 criterion_main!(benches);

@@ -24,6 +24,17 @@ jobs:
           components: clippy, rustfmt
       - run: .ci/run
 
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: dtolnay/rust-toolchain@1.95.0
+        with:
+          components: clippy
+      - run: cargo clippy --locked --release -p tensorkeep-kernels -p tensorkeep-transform --all-targets -- -D warnings
+      - run: cargo test --locked --release -p tensorkeep-kernels -p tensorkeep-transform
+
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 120

@@ -119,6 +119,7 @@ dispatched! {
 
 dispatched! {
     /// The inverse of [`split_planes`](Self::split_planes), with one slice for each plane.
+    /// It ignores the bits above the sign in the last plane but one.
     fn join_planes(planes: &[&[u8]], window: Window, elements: &mut [u8]) {
         by_width!(planes.len(), Word, SIZE, {
             let (elements, _) = elements.as_chunks_mut::<SIZE>();
@@ -163,19 +164,31 @@ dispatched! {
     }
 }
 
+/// How many of `count` packed values are the low six bits of the byte at their own index.
+pub fn packed_in_place(count: usize) -> usize {
+    count / 4 * 3
+}
+
 dispatched! {
-    /// The inverse of [`pack_six_bits`](Self::pack_six_bits).
-    fn unpack_six_bits(packed: &[u8], values: &mut [u8]) {
-        let quarter = values.len() / 4;
-        let (own, rest) = values.split_at_mut(3 * quarter);
-        for (value, byte) in own.iter_mut().zip(packed) {
-            *value = byte & 63;
-        }
-        let (fourth, tail) = rest.split_at_mut(quarter);
+    /// Unpacks the values that follow those [in place](packed_in_place).
+    fn unpack_displaced(packed: &[u8], values: &mut [u8]) {
+        let quarter = (packed.len() - values.len()) / 2;
+        let (fourth, tail) = values.split_at_mut(quarter);
         let parts = packed.iter().zip(&packed[quarter..]).zip(&packed[2 * quarter..]);
         for (value, ((a, b), c)) in fourth.iter_mut().zip(parts) {
             *value = a >> 6 | (b >> 6) << 2 | (c >> 6) << 4;
         }
         tail.copy_from_slice(&packed[3 * quarter..]);
+    }
+}
+
+impl Kernels {
+    /// The inverse of [`pack_six_bits`](Self::pack_six_bits).
+    pub fn unpack_six_bits(&self, packed: &[u8], values: &mut [u8]) {
+        let (in_place, displaced) = values.split_at_mut(packed_in_place(values.len()));
+        for (value, byte) in in_place.iter_mut().zip(packed) {
+            *value = byte & 63;
+        }
+        self.unpack_displaced(packed, displaced);
     }
 }

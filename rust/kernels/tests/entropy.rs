@@ -83,6 +83,9 @@ proptest! {
             let mut decoded = vec![0; symbols.len()];
             prop_assert!(kernels.entropy_decode(&model, &code[..len], &mut decoded, &symbols).is_some());
             prop_assert!(decoded == symbols, "{}", kernels.name());
+            let mut own = vec![0; code.len()];
+            prop_assert_eq!(kernels.entropy_encode(&model, &symbols, &mut own), Some(len));
+            prop_assert!(own[..len] == code[..len], "{}", kernels.name());
         }
     }
 
@@ -128,6 +131,25 @@ fn the_code_is_as_short_as_the_entropy() {
     let (model, mut code) = (Model::fit(&count(&symbols)).unwrap(), symbols.clone());
     let len = Kernels::best().entropy_encode(&model, &symbols, &mut code);
     assert!(len.unwrap() < symbols.len() / 4 * 1005 / 1000 + STATES_SIZE);
+}
+
+/// The vector encoders divide by multiplying, each in its own way.
+#[test]
+fn every_frequency_is_coded_alike() {
+    let scrambled = (0..1_u32 << 11).map(|number| number.pow(2).wrapping_mul(0x9e37_79b9));
+    let symbols: Vec<u8> = scrambled.map(|bits| (bits >> 31) as u8).collect();
+    for frequency in 1..=2048 {
+        let mut frequencies = [0; 256];
+        frequencies[..2].copy_from_slice(&[frequency, 4096 - frequency]);
+        let model = Model::new(frequencies).unwrap();
+        let mut codes = Kernels::available().map(|kernels| {
+            let mut code = vec![0; 2 * symbols.len()];
+            let len = kernels.entropy_encode(&model, &symbols, &mut code);
+            code[..len.unwrap()].to_vec()
+        });
+        let first = codes.next().unwrap();
+        assert!(codes.all(|code| code == first), "{frequency}");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{CLASSES, Classifier};
+use super::{CLASSES, Classifier, push_changes};
 
 #[target_feature(enable = "avx2")]
 fn load(bytes: &[u8; 32]) -> __m256i {
@@ -79,28 +79,17 @@ pub fn sum_weights<'a>(
 /// Returns how many bytes it has compared.
 #[target_feature(enable = "avx2")]
 pub fn find_changes(
-    (old, new): (&[u8], &[u8]),
+    blocks: (&[u8], &[u8]),
     width: usize,
     limit: usize,
     changes: &mut Vec<u32>,
 ) -> usize {
-    let (mut done, shift, element) = (0, width.ilog2(), (1_u64 << width) - 1);
-    let (old, new) = (old.as_chunks::<32>().0, new.as_chunks::<32>().0);
-    for (old, new) in old.as_chunks::<2>().0.iter().zip(new.as_chunks::<2>().0) {
+    push_changes(blocks, width, limit, changes, |old, new| {
+        let (old, new) = (old.as_chunks().0, new.as_chunks().0);
         let equal = |half: usize| {
             let bytes = _mm256_cmpeq_epi8(load(&old[half]), load(&new[half]));
             u64::from(_mm256_movemask_epi8(bytes) as u32)
         };
-        let mut differing = !(equal(0) | equal(1) << 32);
-        while differing != 0 {
-            let number = differing.trailing_zeros() >> shift;
-            changes.push((done >> shift) as u32 + number);
-            differing &= !(element << (number << shift));
-        }
-        done += 64;
-        if changes.len() > limit {
-            break;
-        }
-    }
-    done
+        !(equal(0) | equal(1) << 32)
+    })
 }

@@ -3,6 +3,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+mod neon;
 
 use crate::Kernels;
 
@@ -53,6 +55,36 @@ impl Classifier {
     }
 }
 
+/// Appends the numbers of the elements that differ, until there are more than `limit`. Returns how
+/// many bytes it has compared. `compare` gives a bit for each byte that differs.
+#[cfg(any(
+    target_arch = "x86_64",
+    all(target_arch = "aarch64", target_endian = "little")
+))]
+#[inline(always)]
+fn push_changes(
+    (old, new): (&[u8], &[u8]),
+    width: usize,
+    limit: usize,
+    changes: &mut Vec<u32>,
+    compare: impl Fn(&[u8; 64], &[u8; 64]) -> u64,
+) -> usize {
+    let (mut done, shift, element) = (0, width.ilog2(), (1_u64 << width) - 1);
+    for (old, new) in old.as_chunks().0.iter().zip(new.as_chunks().0) {
+        let mut differing = compare(old, new);
+        while differing != 0 {
+            let number = differing.trailing_zeros() >> shift;
+            changes.push((done >> shift) as u32 + number);
+            differing &= !(element << (number << shift));
+        }
+        done += 64;
+        if changes.len() > limit {
+            break;
+        }
+    }
+    done
+}
+
 impl Kernels {
     #[cfg(target_arch = "x86_64")]
     fn has_avx2(&self) -> bool {
@@ -76,6 +108,11 @@ impl Kernels {
             // SAFETY: as above.
             rest = unsafe { avx2::count_classes(classes, &mut counts) };
         }
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        if self.name() == "neon" {
+            // SAFETY: as above.
+            rest = unsafe { neon::count_classes(classes, &mut counts) };
+        }
         rest.iter()
             .for_each(|&class| counts[usize::from(class) % CLASSES] += 1);
         counts
@@ -88,6 +125,11 @@ impl Kernels {
         if self.has_avx2() {
             // SAFETY: as above.
             rest = unsafe { avx2::sum_weights(classes, weights, &mut sums) };
+        }
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        if self.name() == "neon" {
+            // SAFETY: as above.
+            rest = unsafe { neon::sum_weights(classes, weights, &mut sums) };
         }
         let weight = |&class: &u8| weights[usize::from(class) % CLASSES];
         let groups = rest.as_chunks::<GROUP>().0.iter();
@@ -107,6 +149,11 @@ impl Kernels {
         if self.has_avx2() {
             // SAFETY: as above.
             done = unsafe { avx2::find_changes((old, new), width, limit, &mut changes) };
+        }
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        if self.name() == "neon" {
+            // SAFETY: as above.
+            done = unsafe { neon::find_changes((old, new), width, limit, &mut changes) };
         }
         let words = old[done..].chunks(8).zip(new[done..].chunks(8));
         for (start, (old, new)) in (done..).step_by(8).zip(words) {

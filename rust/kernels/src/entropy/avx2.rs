@@ -1,35 +1,30 @@
 //! Eight vectors of eight states. Byte shuffles stand in for compress and expand, and single loads
 //! for gathers, which take twice as long on some CPUs.
+//!
+//! A vector's step is one long chain, and a CPU does not look far enough ahead to overlap it with
+//! the next ones. So the step is cut in three, and each part runs on another vector.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
 
 use bytemuck::{must_cast, pod_read_unaligned};
 
+use super::prefetch::Prefetcher;
 use super::{
-    ALMOST_ONE, Group, LANES, LOWEST, Model, PRECISION, SPILL_SHIFT, Slots, States, TOTAL,
+    ALMOST_ONE, Group, LANES, LOWEST, Model, PRECISION, SPILL_SHIFT, Slots, States, TOTAL, shuffles,
 };
 
-/// For each mask of eight lanes: the shuffle that packs the chosen ones of eight words, or that
-/// spreads packed words over the chosen ones of eight states.
-const fn shuffles<const N: usize>(pack: bool) -> [[u8; N]; 256] {
-    let mut table = [[0x80; N]; 256];
-    let mut cell = 0_usize;
-    while cell < 256 * 8 {
-        let (mask, lane) = (cell / 8, cell % 8);
-        if mask >> lane & 1 == 1 {
-            let rank = (mask % (1 << lane)).count_ones() as usize;
-            let (from, to) = if pack { (lane, rank) } else { (rank, 2 * lane) };
-            table[mask][2 * to] = 2 * from as u8;
-            table[mask][2 * to + 1] = 2 * from as u8 + 1;
-        }
-        cell += 1;
-    }
-    table
-}
+static PACK: [__m128i; 256] = must_cast(shuffles::PACK);
+static SPREAD: [__m256i; 256] = must_cast(shuffles::SPREAD);
 
-static PACK: [__m128i; 256] = must_cast(shuffles::<16>(true));
-static SPREAD: [__m256i; 256] = must_cast(shuffles::<32>(false));
+/// The most bytes that a group's words take.
+const MOST_WORDS: usize = 2 * LANES;
+
+/// Repeats `$body` for the numbers 0 to 7, so that arrays with those indices stay in registers.
+macro_rules! unrolled {
+    (|$number:ident| $body:block) => { unrolled!($number, $body, 0 1 2 3 4 5 6 7) };
+    ($number:ident, $body:block, $($value:literal)*) => { $({ let $number: usize = $value; $body })* };
+}
 
 /// What the encoder knows of eight symbols.
 #[derive(Clone, Copy)]
@@ -67,10 +62,16 @@ fn spill(state: __m256i, known: Known, room: &mut [u8], used: &mut usize) -> __m
     _mm256_blendv_epi8(_mm256_srli_epi32::<16>(state), state, stays)
 }
 
+/// Exact, or one too low.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn take_symbols(x: __m256i, Known { range, inverse }: Known) -> __m256i {
-    let quotient = _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_cvtepi32_ps(x), inverse));
+fn divide(x: __m256i, known: Known) -> __m256i {
+    _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_cvtepi32_ps(x), known.inverse))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn take_symbols(x: __m256i, quotient: __m256i, Known { range, .. }: Known) -> __m256i {
     // The rest is below twice the frequency, so the low 16 bits of each lane are enough for it.
     let rest = _mm256_sub_epi16(x, _mm256_mullo_epi16(quotient, range));
     let carry = _mm256_andnot_si256(
@@ -96,86 +97,185 @@ pub fn encode(
         let inverse = (ALMOST_ONE / f32::from(frequency)).to_bits();
         must_cast([u32::from(frequency) | u32::from(start) << 16, inverse])
     });
-    let (mut pairs, mut end): ([[__m256i; 2]; 4], _) = (must_cast(*states), 0);
-    for group in groups {
-        let (room, mut used) = (dst.get_mut(end..)?.first_chunk_mut::<{ 2 * LANES }>()?, 0);
-        // Two vectors at a time, so that each fills the other's waits.
-        let symbols: &[[[u8; 8]; 2]] = group.as_chunks().0.as_chunks().0;
-        for (pair, [first, second]) in pairs.iter_mut().zip(symbols) {
-            let (first, second) = (look_up(&table, first), look_up(&table, second));
-            let x = spill(pair[0], first, room, &mut used);
-            let y = spill(pair[1], second, room, &mut used);
-            *pair = [take_symbols(x, first), take_symbols(y, second)];
-        }
+    let Some(first) = groups.first() else {
+        return Some(0);
+    };
+    let (mut vectors, mut end): ([__m256i; 8], _) = (must_cast(*states), 0);
+    let mut known = [look_up(&table, &first.as_chunks().0[0]); 8];
+    // The last vector of a group takes its symbols while the next group starts.
+    let (mut kept, mut quotients) = (vectors, vectors);
+    for (number, group) in groups.iter().enumerate() {
+        let (room, mut used) = (dst.get_mut(end..)?.first_chunk_mut::<MOST_WORDS>()?, 0);
+        let both = [group, groups.get(number + 1).unwrap_or(group)];
+        // The states stay in memory, which leaves the registers to the work in flight.
+        let vectors = std::hint::black_box(&mut vectors);
+        unrolled!(|own| {
+            let (before, ahead) = ((own + 7) % 8, own + 1);
+            known[ahead % 8] = look_up(&table, &both[ahead / 8].as_chunks().0[ahead % 8]);
+            kept[own] = spill(vectors[own], known[own], room, &mut used);
+            quotients[own] = divide(kept[own], known[own]);
+            if own > 0 || number > 0 {
+                vectors[before] = take_symbols(kept[before], quotients[before], known[before]);
+            }
+        });
         end += used;
     }
-    *states = must_cast(pairs);
+    vectors[7] = take_symbols(kept[7], quotients[7], known[7]);
+    *states = must_cast(vectors);
     Some(end)
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn slots_of(slots: &Slots, states: &[u32; 8]) -> __m256i {
-    let slot = |at: usize| slots[(states[at] % TOTAL) as usize] as i32;
-    let four = |at: usize| {
-        let two = _mm_insert_epi32::<1>(_mm_cvtsi32_si128(slot(at)), slot(at + 1));
-        _mm_insert_epi32::<3>(_mm_insert_epi32::<2>(two, slot(at + 2)), slot(at + 3))
-    };
-    _mm256_set_m128i(four(4), four(0))
+/// Eight states, and their places in the table of slots.
+#[derive(Clone, Copy)]
+struct Vector {
+    states: __m256i,
+    /// Each is below `TOTAL`.
+    places: [u32; 8],
 }
 
-/// The 32 lanes, each below 256, as bytes.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn narrow([a, b, c, d]: [__m256i; 4]) -> [u8; 32] {
-    let bytes = _mm256_packus_epi16(_mm256_packus_epi32(a, b), _mm256_packus_epi32(c, d));
-    let [low, high] = must_cast(bytes);
-    must_cast([_mm_unpacklo_epi32(low, high), _mm_unpackhi_epi32(low, high)])
+impl Vector {
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn new(states: __m256i) -> Self {
+        let places = must_cast(_mm256_and_si256(
+            states,
+            _mm256_set1_epi32(TOTAL as i32 - 1),
+        ));
+        Self { states, places }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn slots(&self, slots: &Slots) -> __m256i {
+        // SAFETY: the pointer is a reference, and a place is within the table. The read is volatile
+        // so that it stays a load, which is cheaper than extracting a lane.
+        let slot = |lane: usize| unsafe {
+            *slots.get_unchecked(std::ptr::read_volatile(&self.places[lane]) as usize) as i32
+        };
+        let four = |at: usize| {
+            let two = _mm_insert_epi32::<1>(_mm_cvtsi32_si128(slot(at)), slot(at + 1));
+            _mm_insert_epi32::<3>(_mm_insert_epi32::<2>(two, slot(at + 2)), slot(at + 3))
+        };
+        _mm256_set_m128i(four(4), four(0))
+    }
+
+    /// The states without their symbols, with room for a word in those that have run low, and a
+    /// bit for each of those.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn give_symbols(&self, slots: __m256i) -> (__m256i, u8) {
+        let quotient = _mm256_srli_epi32::<{ PRECISION as i32 }>(self.states);
+        let rank = _mm256_and_si256(
+            _mm256_srli_epi32::<8>(slots),
+            _mm256_set1_epi32(TOTAL as i32 - 1),
+        );
+        let x = _mm256_add_epi32(
+            _mm256_mullo_epi32(_mm256_srli_epi32::<20>(slots), quotient),
+            rank,
+        );
+        let low = _mm256_cmpgt_epi32(_mm256_set1_epi32(LOWEST as i32), x);
+        (
+            _mm256_blendv_epi8(x, _mm256_slli_epi32::<16>(x), low),
+            _mm256_movemask_ps(_mm256_castsi256_ps(low)) as u8,
+        )
+    }
 }
 
+/// Puts the words before `end` into the states that have run low.
+#[inline]
+#[target_feature(enable = "avx2,popcnt")]
+fn refill((x, low): (__m256i, u8), words: &[[u8; 2]], end: &mut usize) -> __m256i {
+    *end -= low.count_ones() as usize;
+    let words = pod_read_unaligned(words[*end..*end + 8].as_flattened());
+    let placed = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(words), SPREAD[usize::from(low)]);
+    _mm256_or_si256(x, placed)
+}
+
+/// The symbols of two vectors of slots, in 16 bits each and interleaved by fours.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn symbols_in(first: __m256i, second: __m256i) -> __m256i {
+    let low_byte = _mm256_set1_epi32(0xff);
+    _mm256_packus_epi32(
+        _mm256_and_si256(first, low_byte),
+        _mm256_and_si256(second, low_byte),
+    )
+}
+
+/// Two results of [`symbols_in`], as bytes in the order of their lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(first: __m256i, second: __m256i) -> [u8; 32] {
+    let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    must_cast(_mm256_permutevar8x32_epi32(
+        _mm256_packus_epi16(first, second),
+        order,
+    ))
+}
+
+/// Takes groups off the back of `groups`, as long as `MOST_WORDS` bytes lie before `end`.
+#[target_feature(enable = "avx2,popcnt")]
+fn decode_while_room(
+    table: &Slots,
+    (src, mut end): (&[u8], usize),
+    states: &mut States,
+    groups: &mut &mut [Group],
+    next: &[u8],
+) -> usize {
+    let mut vectors = must_cast::<_, [__m256i; 8]>(*states).map(|states| Vector::new(states));
+    // Hidden, or the compiler would keep each place apart and store the lanes one by one.
+    let vectors = std::hint::black_box(&mut vectors);
+    // The first two vectors get their head start.
+    let mut slots = [vectors[7].slots(table); 8];
+    slots[6] = vectors[6].slots(table);
+    let mut given = [vectors[7].give_symbols(slots[7]); 8];
+    let mut prefetcher = Prefetcher::new(next, src);
+    while let Some(window) = src[..end + 16].last_chunk::<{ MOST_WORDS + 16 }>()
+        && let Some(group) = groups.split_off_last_mut()
+    {
+        prefetcher.step();
+        let (halves, mut unread) = (group.as_chunks_mut().0, LANES);
+        let mut symbols = [_mm256_setzero_si256(); 4];
+        unrolled!(|step| {
+            let (own, second, third) = (7 - step, (14 - step) % 8, (13 - step) % 8);
+            slots[third] = vectors[third].slots(table);
+            given[second] = vectors[second].give_symbols(slots[second]);
+            vectors[own] = Vector::new(refill(given[own], window.as_chunks().0, &mut unread));
+            if own.is_multiple_of(2) {
+                symbols[own / 2] = symbols_in(slots[own], slots[own | 1]);
+            }
+            if own.is_multiple_of(4) {
+                halves[own / 4] = in_order(symbols[own / 2], symbols[(own / 2) | 1]);
+            }
+        });
+        end -= 2 * (LANES - unread);
+    }
+    *states = must_cast(vectors.map(|vector| vector.states));
+    end
+}
+
+/// At least 16 bytes of `src` follow `end`. The first words are read from a copy with room before it.
 #[target_feature(enable = "avx2,popcnt")]
 pub fn decode(
     slots: &Slots,
     src: &[u8],
-    mut end: usize,
+    end: usize,
     states: &mut States,
-    groups: &mut [Group],
+    mut groups: &mut [Group],
+    next: &[u8],
 ) -> Option<usize> {
-    let in_table = _mm256_set1_epi32(TOTAL as i32 - 1);
-    for group in groups.iter_mut().rev() {
-        // States that stay in memory are loaded one by one, which is cheaper than extracting them.
-        let vectors = std::hint::black_box(&mut *states).as_chunks_mut::<8>().0;
-        for half in (0..2).rev() {
-            let mut symbols = [_mm256_setzero_si256(); 4];
-            let (mut shifted, mut refills) = (symbols, 0_u32);
-            for part in 0..4 {
-                let state = &vectors[4 * half + part];
-                let slot = slots_of(slots, state);
-                symbols[part] = _mm256_and_si256(slot, _mm256_set1_epi32(0xff));
-                let x = _mm256_add_epi32(
-                    _mm256_mullo_epi32(
-                        _mm256_srli_epi32::<20>(slot),
-                        _mm256_srli_epi32::<{ PRECISION as i32 }>(must_cast(*state)),
-                    ),
-                    _mm256_and_si256(_mm256_srli_epi32::<8>(slot), in_table),
-                );
-                let low = _mm256_cmpgt_epi32(_mm256_set1_epi32(LOWEST as i32), x);
-                refills |= (_mm256_movemask_ps(_mm256_castsi256_ps(low)) as u32) << (8 * part);
-                shifted[part] = _mm256_blendv_epi8(x, _mm256_slli_epi32::<16>(x), low);
-            }
-            // One step back for all four vectors, so that none waits for the count of another.
-            end = end.checked_sub(2 * refills.count_ones() as usize)?;
-            let window = src.get(end..)?.first_chunk::<64>()?;
-            for part in 0..4 {
-                let at = 2 * (refills & ((1 << (8 * part)) - 1)).count_ones() as usize;
-                let words = _mm256_shuffle_epi8(
-                    _mm256_broadcastsi128_si256(pod_read_unaligned(&window[at..at + 16])),
-                    SPREAD[usize::from((refills >> (8 * part)) as u8)],
-                );
-                vectors[4 * half + part] = must_cast(_mm256_or_si256(shifted[part], words));
-            }
-            group.as_chunks_mut().0[half] = narrow(symbols);
-        }
+    let end = decode_while_room(slots, (src, end), states, &mut groups, next);
+    if groups.is_empty() {
+        return Some(end);
     }
-    Some(end)
+    let mut padded = [0; 2 * MOST_WORDS + 16];
+    padded[MOST_WORDS..][..end].copy_from_slice(&src[..end]);
+    decode_while_room(
+        slots,
+        (&padded, MOST_WORDS + end),
+        states,
+        &mut groups,
+        next,
+    )
+    .checked_sub(MOST_WORDS)
 }

@@ -9,6 +9,15 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod model;
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+mod neon;
+#[cfg(target_arch = "x86_64")]
+mod prefetch;
+#[cfg(any(
+    target_arch = "x86_64",
+    all(target_arch = "aarch64", target_endian = "little")
+))]
+mod shuffles;
 #[cfg(target_arch = "x86_64")]
 mod vbmi;
 
@@ -32,7 +41,10 @@ const ALMOST_ONE: f32 = 1.0 - 1.0 / (1 << 21) as f32;
 pub const STATES_SIZE: usize = LANES * 4;
 
 type States = [u32; LANES];
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(
+    target_arch = "x86_64",
+    all(target_arch = "aarch64", target_endian = "little")
+))]
 type Group = [u8; LANES];
 /// For each slot: the symbol, then 12 bits of the slot's rank within it, then its frequency.
 type Slots = [u32; TOTAL as usize];
@@ -49,6 +61,9 @@ impl Kernels {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             "avx2" => unsafe { avx2::encode(model, groups, &mut states, dst) },
+            // SAFETY: as above.
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            "neon" => unsafe { neon::encode(model, groups, &mut states, dst) },
             _ => groups.iter().try_fold(0, |end, group| {
                 encode_group(model, group, &mut states, dst, end)
             }),
@@ -90,7 +105,12 @@ impl Kernels {
             },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            "avx2" | "avx512" => unsafe { avx2::decode(slots, src, end, &mut states, groups) },
+            "avx2" | "avx512" => unsafe {
+                avx2::decode(slots, src, end, &mut states, groups, next)
+            },
+            // SAFETY: as above.
+            #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+            "neon" => unsafe { neon::decode(slots, src, end, &mut states, groups) },
             _ => groups.iter_mut().try_rfold(end, |end, group| {
                 decode_group(slots, src, end, &mut states, group)
             }),

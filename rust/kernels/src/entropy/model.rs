@@ -47,16 +47,23 @@ pub fn estimate_counts(bytes: &[u8]) -> Counts {
         .unwrap_or(0) as u8;
     let high = (commonest..256).take_while(is_seen).last().unwrap_or(0) as u8;
     let mut occurs = [false; 256];
-    for block in bytes.chunks(BLOCK) {
-        let farthest = block
+    let mut note = |block: &[u8]| {
+        block
             .iter()
-            .fold(0, |farthest, byte| byte.wrapping_sub(low).max(farthest));
-        if farthest > high - low {
-            block
-                .iter()
-                .for_each(|&byte| occurs[usize::from(byte)] = true);
-        }
+            .for_each(|&byte| occurs[usize::from(byte)] = true)
+    };
+    let strays = |block: &[u8]| {
+        let distances = block.iter().map(|byte| byte.wrapping_sub(low));
+        distances.fold(0, u8::max) > high - low
+    };
+    let (blocks, tail) = bytes.as_chunks::<{ 2 * BLOCK }>();
+    for block in blocks.iter().filter(|&block| strays(block)) {
+        let parts = block.as_chunks::<32>().0.iter();
+        parts
+            .filter(|&part| strays(part))
+            .for_each(|part| note(part));
     }
+    note(tail);
     for (count, occurs) in counts.iter_mut().zip(occurs) {
         *count = (*count).max(occurs.into());
     }

@@ -7,14 +7,12 @@ use std::arch::x86_64::*;
 
 use bytemuck::{must_cast, pod_read_unaligned};
 
+use super::prefetch::Prefetcher;
 use super::{Group, LOWEST, Model, PRECISION, States, TOTAL};
 
 pub fn is_supported() -> bool {
     is_x86_feature_detected!("avx512vbmi") && is_x86_feature_detected!("avx512bitalg")
 }
-
-/// About the bytes that 64 bfloat16 weights take in a stream.
-const CODED_GROUP: usize = 88;
 
 type Table = [__m512i; 4];
 
@@ -108,18 +106,11 @@ pub fn decode(
     } = &Tables::new(model);
     let mut vectors: [__m512i; 4] = must_cast(*states);
     let (in_table, zero) = (_mm512_set1_epi32(TOTAL as i32 - 1), _mm512_setzero_si512());
-    let fetch = |address: *const u8| _mm_prefetch::<_MM_HINT_T1>(address.cast());
     // Packing interleaves the vectors, four lanes at a time. Unpacking undoes that.
     let in_order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    let (mut next, mut beyond) = (next.chunks(64).rev(), src.as_ptr_range().end);
+    let mut prefetcher = Prefetcher::new(next, src);
     for group in groups.iter_mut().rev() {
-        // Each step waits for the last, which leaves time to fetch what is needed afterwards:
-        // `next`, and the bytes beyond `src`, where a stream has its next chunk.
-        next.by_ref().take(2).for_each(|line| fetch(line.as_ptr()));
-        for _ in 0..2 {
-            fetch(beyond);
-            beyond = beyond.wrapping_add(CODED_GROUP / 2);
-        }
+        prefetcher.step();
         let slot = |part: usize| _mm512_and_si512(vectors[part], in_table);
         let slots = [
             _mm512_packus_epi32(slot(0), slot(1)),

@@ -123,13 +123,17 @@ fn unpack(src: &[u8], dst: &mut [u8]) -> Option<usize> {
     before.copy_from_slice(src.split_off(..before.len())?);
     after.copy_from_slice(src.split_off(..after.len())?);
     with_scratch(elements.len(), |room| {
-        let mut planes: [&[u8]; 8] = [&[]; 8];
-        for (plane, room) in planes.iter_mut().zip(room.chunks_mut(count)) {
-            *plane = plane::decode(&mut src, room, elements)?;
+        let [mut fronts, mut backs]: [[&[u8]; 8]; 2] = Default::default();
+        for (byte, room) in room.chunks_mut(count).enumerate() {
+            let six_bits = window != Window::WIDE && byte + 2 == width;
+            (fronts[byte], backs[byte]) = plane::decode(&mut src, six_bits, room, elements)?;
         }
-        match width {
-            1 => elements.copy_from_slice(planes[0]),
-            _ => Kernels::best().join_planes(&planes[..width], window, elements),
+        let (front, back) = elements.split_at_mut(fronts[0].len() * width);
+        for (planes, elements) in [(fronts, front), (backs, back)] {
+            match width {
+                1 => elements.copy_from_slice(planes[0]),
+                _ => Kernels::best().join_planes(&planes[..width], window, elements),
+            }
         }
         src.is_empty().then_some(len)
     })

@@ -2,7 +2,7 @@
 
 use tensorkeep_kernels::Kernels;
 use tensorkeep_kernels::entropy::{self, Model};
-use tensorkeep_kernels::planes::packed_len;
+use tensorkeep_kernels::planes::{packed_in_place, packed_len};
 
 use super::{put, survey};
 use crate::stages::zstandard;
@@ -69,15 +69,28 @@ fn encode_body(plane: &[u8], six_bits: bool, dst: &mut [u8]) -> Option<(u8, usiz
     })
 }
 
-/// Reads a plane of `room.len()` bytes off `src`. It is either still in `src`, or else in `room`.
-/// `next` is memory that the caller is about to use.
-pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8], next: &[u8]) -> Option<&'b [u8]> {
+/// Reads a plane of `room.len()` bytes off `src`, in two parts that meet at [`packed_in_place`].
+/// Each is either still in `src`, or else in `room`.
+///
+/// `six_bits` says that the caller ignores the top two bits of each byte, and `next` is memory that
+/// it is about to use.
+pub fn decode<'a: 'b, 'b>(
+    src: &mut &'a [u8],
+    six_bits: bool,
+    room: &'b mut [u8],
+    next: &[u8],
+) -> Option<(&'b [u8], &'b [u8])> {
+    let cut = packed_in_place(room.len());
     let &[mode, len @ ..] = src.split_off(..5)?.first_chunk::<5>()?;
     let mut body = src.split_off(..u32::from_le_bytes(len) as usize)?;
     match (mode, body) {
-        (RAW, _) if body.len() == room.len() => return Some(body),
+        (RAW, _) if body.len() == room.len() => return Some(body.split_at(cut)),
         (CONSTANT, &[byte]) => room.fill(byte),
         (SIX_BITS, _) if body.len() == packed_len(room.len()) => {
+            if six_bits {
+                Kernels::best().unpack_displaced(body, &mut room[cut..]);
+                return Some((&body[..cut], &room[cut..]));
+            }
             Kernels::best().unpack_six_bits(body, room);
         }
         (RANS, _) => {
@@ -87,7 +100,7 @@ pub fn decode<'a: 'b, 'b>(src: &mut &'a [u8], room: &'b mut [u8], next: &[u8]) -
         (ZSTD, _) if zstandard::decompress(body, room)? == room.len() => {}
         _ => return None,
     }
-    Some(room)
+    Some(room.split_at(cut))
 }
 
 fn encode_rans(plane: &[u8], mut dst: &mut [u8]) -> Option<usize> {
