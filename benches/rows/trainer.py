@@ -30,7 +30,7 @@ def silenced(trainer: Any) -> Any:
     return trainer
 
 
-def stall_of_second_save(base: type, folder: Path) -> Timed:
+def stall_of_second_save(base: type, folder: Path, **options: Any) -> Timed:
     """Trains distilgpt2's architecture for three steps, and saves after the first two.
 
     The time is that of the second save's call, and of any wait that it adds to the next optimizer
@@ -54,11 +54,19 @@ def stall_of_second_save(base: type, folder: Path) -> Timed:
                 time.sleep(0.01)
             os.sync()
             optimizer = self.optimizer.optimizer
-            optimizer.register_step_pre_hook(mark)
             mark()
             super()._maybe_log_save_evaluate(*args, **kwargs)
             mark()
             optimizer.register_step_pre_hook(mark)
+            stock_step = optimizer.step
+
+            # Unlike a hook, this runs ahead of the hooks that all optimizers share.
+            @functools.wraps(stock_step)
+            def marked_step(*args: Any, **kwargs: Any) -> Any:
+                mark()
+                return stock_step(*args, **kwargs)
+
+            optimizer.step = marked_step
 
     shutil.rmtree(folder, ignore_errors=True)
     transformers.set_seed(0)
@@ -68,6 +76,7 @@ def stall_of_second_save(base: type, folder: Path) -> Timed:
         model=model,
         args=arguments(folder, max_steps=3, per_device_train_batch_size=2, save_strategy="no"),
         train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        **options,
     )
     silenced(trainer).train()
     called, returned, waiting, waited = marks
@@ -94,6 +103,12 @@ def trainer_stall() -> Iterator[Race]:
         yield Race(
             "stall of a Trainer's save, distilgpt2 with AdamW",
             ours=functools.partial(stall_of_second_save, Trainer, folder / "ours"),
+            peers=[Peer("stock Trainer", stock, must=5, goal=50)],
+            same=same_checkpoints,
+        )
+        yield Race(
+            "stall of a Trainer's save with overlap, distilgpt2 with AdamW",
+            ours=lambda: stall_of_second_save(Trainer, folder / "ours", snapshot="overlap"),
             peers=[Peer("stock Trainer", stock, must=5, goal=50)],
             same=same_checkpoints,
         )

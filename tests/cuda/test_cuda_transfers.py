@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from gpu import HAS_GPU, MIB, Foreign, on_cpu, on_gpu
+from gpu import HAS_GPU, MIB, MutableUnversioned, on_cpu, on_gpu
 
 import tensorkeep as tk
 from tensorkeep._training import overlap, unshared
@@ -147,20 +147,18 @@ def test_a_write_on_the_device_does_not_reach_an_overlapping_save(may_copy, tmp_
         assert_holds(future.result(), values())
 
 
-class Managed(Foreign):
+class Managed(MutableUnversioned):
     """Says that its memory is CUDA's managed kind, as CuPy's arrays may."""
 
-    MANAGED, DEVICE_TYPE_OFFSET = 13, 40
+    MANAGED, DEVICE_TYPE_OFFSET = 13, 8
 
     def __dlpack_device__(self):
         return self.MANAGED, 0
 
-    def __dlpack__(self, **options):
-        capsule = super().__dlpack__(**options)
+    def __dlpack__(self, *, stream=None):
+        capsule = super().__dlpack__()
         pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(
-            capsule, b"dltensor_versioned"
-        )
+        start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
         device_type = ctypes.c_int.from_address(start + self.DEVICE_TYPE_OFFSET)
         assert device_type.value == 2
         device_type.value = self.MANAGED

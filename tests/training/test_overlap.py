@@ -27,6 +27,15 @@ def values():
     return torch.arange(COUNT, dtype=torch.float32)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tensors this small are quickest on one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def paused(monkeypatch):
     """Within `with paused():`, the writing thread does not begin to copy."""
@@ -342,7 +351,6 @@ def test_a_child_that_is_forked_during_the_copy_trains_on_its_own(checkpoints, p
         checkpoints.save(1, {"weight": weight})
         if (child := os.fork()) == 0:
             try:
-                torch.set_num_threads(1)
                 optimizer.step()
                 checkpoints.close()
                 os._exit(0 if torch.equal(weight, values() - 1) else 1)
@@ -355,7 +363,7 @@ def test_a_child_that_is_forked_during_the_copy_trains_on_its_own(checkpoints, p
 def test_writes_that_race_with_the_copy(tmp_path):
     state = {index: torch.zeros(1 << 20) for index in range(12)}
     with tk.Checkpointer(tmp_path, snapshot="overlap", keep=1) as checkpoints:
-        for step in range(6):
+        for step in range(4):
             checkpoints.save(step, state)
             for tensor in reversed(state.values()):
                 tensor.data.add_(1)

@@ -134,6 +134,10 @@ class TypeRecorder(CodeRecorder):
         self._opaque: set[str] = set()
 
     def reduce(self, value: Any, in_object: bool) -> TensorView | Name | Recipe:
+        # Most values are such tensors, and training waits while they are described.
+        if views.is_bare_torch(value) and (view := views.view_of(value)) is not None:
+            self._has_torch_values = True
+            return view  # type: ignore[no-any-return]
         if value is self:
             return Recipe(OrderedDict, (), entries=list(self._notes().items()), is_container=True)
         if views.is_jax(value):

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tensorkeep._storage.holding import address_of
+
 _METHODS = (
     (torch.Tensor, "resize_"),
     (torch.Tensor, "resize_as_"),
@@ -23,7 +25,7 @@ _installed: dict[tuple[type, str], Any] = {}
 
 def end_copy_on_write(storage: Any) -> None:
     """Asking for the address does it. The memory moves only if a clone still has it."""
-    torch._C.StorageBase.data_ptr(storage)
+    address_of(storage)
 
 
 @functools.cache
