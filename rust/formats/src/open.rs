@@ -12,8 +12,8 @@ pub use self::folder::check_not_shadowed;
 use crate::error::{corrupt, unsupported};
 use crate::source::{Codec, Folder, Span, decode_to_temporary_file};
 use crate::{
-    Access, Checkpoint, Contents, Error, ErrorKind, Format, Result, dcp, safetensors, sharded,
-    table, torch,
+    Access, Checkpoint, Contents, Error, ErrorKind, Format, Result, dcp, ranks, safetensors,
+    sharded, table, torch,
 };
 
 /// What a format's reader found, beside what it added to the [`Contents`].
@@ -184,7 +184,18 @@ fn read_folder(contents: &mut Contents, mut folder: Folder) -> Result<Found> {
     if folder.has("data.pkl")? {
         return torch::read_unzipped(contents, folder);
     }
-    let name = &folder::main_file(&folder, &names)?;
+    let name = &match folder::main_file(&folder, &names) {
+        Err(error) if matches!(error.kind(), ErrorKind::Unsupported(_)) => {
+            let joined = folder::read_joined(contents, &mut folder, &names)?;
+            return joined.map(|(found, _)| found).ok_or(error);
+        }
+        // Names such as `shard-00000-of-00004.pt` look like a set that has lost its index.
+        Err(error) if matches!(error.kind(), ErrorKind::Incomplete(_)) => {
+            let joined = ranks::read(contents, &mut folder, &names)?;
+            return joined.map(|(found, _)| found).ok_or(error);
+        }
+        name => name?,
+    };
     if folder.has(&format!("{name}/data.pkl"))? {
         return torch::read_unzipped(contents, Folder::new(folder.location().join(name)));
     }

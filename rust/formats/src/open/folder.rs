@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use tensorkeep_store::publish::is_marker;
 use tensorkeep_store::{Kind, Listed, Location};
 
-use super::foreign;
+use super::{Found, foreign};
 use crate::error::unsupported;
 use crate::source::Folder;
 use crate::table::has_known_suffix;
-use crate::{Checkpoint, Error, ErrorKind, Result, dcp, safetensors, sharded, torch};
+use crate::{
+    Checkpoint, Contents, Error, ErrorKind, Result, dcp, ranks, safetensors, sharded, torch, zero,
+};
 
 /// In the order in which `transformers` prefers them.
 const MODELS: [&str; 4] = [
@@ -88,6 +90,19 @@ pub fn main_file(folder: &Folder, names: &[String]) -> Result<String> {
             &candidates[..candidates.len().min(8)]
         ),
     })
+}
+
+/// The checkpoint that the files of several ranks make, with their relative paths. A folder stands
+/// for it only if it has no main file.
+pub fn read_joined(
+    contents: &mut Contents,
+    folder: &mut Folder,
+    names: &[String],
+) -> Result<Option<(Found, Vec<String>)>> {
+    match zero::read(contents, folder, names)? {
+        None => ranks::read(contents, folder, names),
+        found => Ok(found),
+    }
 }
 
 /// PEFT puts the default adapter in the folder itself, and one with a name in a subfolder.
@@ -171,10 +186,11 @@ impl Standing {
 impl Checkpoint {
     /// The checkpoints in a folder and below it, by relative path; none if it is no folder.
     ///
-    /// A set of shards or a distributed checkpoint counts as one. Hidden names, which unfinished
-    /// saves have, and links to folders are passed over.
+    /// A set of shards or a distributed checkpoint counts as one, and so do the ranks' files that
+    /// opening the folder joins. Hidden names, which unfinished saves have, and links to folders
+    /// are passed over.
     pub fn all_in(location: &Location) -> Result<Vec<(String, Standing)>> {
-        let (mut found, mut main) = (Vec::new(), None);
+        let (mut found, mut main, mut joined) = (Vec::new(), None, HashSet::new());
         let mut pending =
             Vec::from_iter((location.kind()? == Some(Kind::Folder)).then(String::new));
         while let Some(under) = pending.pop() {
@@ -193,6 +209,13 @@ impl Checkpoint {
                 main = is_one
                     .then(String::new)
                     .or_else(|| main_file(&folder, &names).ok());
+                if main.is_none()
+                    && let Ok(Some((_, files))) =
+                        read_joined(&mut Contents::default(), &mut folder, &names)
+                {
+                    main = Some(String::new());
+                    joined.extend(files);
+                }
             }
             // Many a folder of data has a `data.pkl`, but not torch's `version` beside it.
             if is_distributed || (is_unzipped && (under.is_empty() || folder.has("version")?)) {
@@ -210,7 +233,7 @@ impl Checkpoint {
                 } else {
                     format!("{under}/{name}")
                 };
-                if name.starts_with('.') || parts.contains(name) {
+                if name.starts_with('.') || parts.contains(name) || joined.contains(&relative) {
                     continue;
                 } else if *kind == Kind::Folder {
                     pending.push(relative);

@@ -1,18 +1,20 @@
 //! One row-major tensor made of the chunks that several ranks saved.
 
 mod downloads;
+mod replicas;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tensorkeep_buffer::fork::OnceBox;
-use tensorkeep_kernels::{DType, copy_strided};
+use tensorkeep_kernels::{DType, cast, copy_strided};
 use tensorkeep_store::distant::Extent;
 
 use super::layout::{boxes, row_major_strides};
 use super::storage::next_id;
-use super::{Layout, Pass, Record, Tensor};
+use super::{Layout, Pass, Record, Storage, Tensor};
 use crate::Result;
 use crate::error::{corrupt, over_limit};
 
@@ -20,27 +22,71 @@ const MOST_SPLIT_DIMENSIONS: usize = 8;
 
 type Region = Vec<Range<usize>>;
 
-/// A box of the whole tensor's indices, and a way to open the tensor that holds it.
+/// A box of the whole tensor's indices, and the tensor that holds it.
 pub struct Chunk {
     region: Region,
-    open: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
-    tensor: OnceBox<Tensor>,
+    source: Source,
     /// All that holds it, if that is in a distant file.
     extent: Option<Extent>,
+}
+
+enum Source {
+    /// An item of its own, which takes a read to open.
+    Item(
+        Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+        OnceBox<Tensor>,
+    ),
+    View(Box<View>),
+}
+
+/// A view of a record that other tensors may have views of too.
+struct View {
+    tensor: Tensor,
+    /// Other ranks' copies, which are compared with it before its first use.
+    replicas: Vec<Tensor>,
+    is_compared: AtomicBool,
 }
 
 impl Chunk {
     pub fn new(region: Region, open: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Self {
         Self {
             region,
-            open: Box::new(open),
-            tensor: OnceBox::new(),
+            source: Source::Item(Box::new(open), OnceBox::new()),
             extent: None,
+        }
+    }
+
+    /// `tensor` and its replicas have the region's shape. It is cast to the joined tensor's dtype.
+    pub fn of(region: Region, tensor: Tensor, replicas: Vec<Tensor>) -> Self {
+        let extent = match tensor.storage() {
+            Storage::Record(record) => record.whole_extent(),
+            _ => None,
+        };
+        let view = View {
+            tensor,
+            is_compared: AtomicBool::new(replicas.is_empty()),
+            replicas,
+        };
+        Self {
+            region,
+            source: Source::View(Box::new(view)),
+            extent,
         }
     }
 
     pub fn stored_in(self, extent: Option<Extent>) -> Self {
         Self { extent, ..self }
+    }
+
+    /// The record that it is a view of.
+    fn shared_record(&self) -> Option<&Arc<Record>> {
+        match &self.source {
+            Source::View(view) => match view.tensor.storage() {
+                Storage::Record(record) => Some(record),
+                _ => None,
+            },
+            Source::Item(..) => None,
+        }
     }
 
     /// The indices that it shares with `other`, if there are any.
@@ -98,8 +144,21 @@ impl Joined {
             .map(|chunk| chunk.rows().len())
             .max()
             .unwrap_or(0);
+        let id = next_id();
+        for chunk in &chunks {
+            if let Source::View(view) = &chunk.source {
+                let View {
+                    tensor, replicas, ..
+                } = &**view;
+                (replicas.iter().chain([tensor]))
+                    .try_for_each(|view| view.check_readable(dtype))?;
+                if let Some(record) = chunk.shared_record() {
+                    record.claim(id, tensor.size_as(tensor.dtype()) as u64);
+                }
+            }
+        }
         Ok(Self {
-            id: next_id(),
+            id,
             name: name.into(),
             dtype,
             layout,
@@ -117,10 +176,14 @@ impl Joined {
     }
 
     fn open<'a>(&self, chunk: &'a Chunk) -> Result<&'a Tensor> {
-        if let Some(tensor) = chunk.tensor.get() {
+        let (open, opened) = match &chunk.source {
+            Source::Item(open, opened) => (open, opened),
+            Source::View(view) => return self.compared(view),
+        };
+        if let Some(tensor) = opened.get() {
             return Ok(tensor);
         }
-        let tensor = (chunk.open)().map_err(|error| error.in_storage(self.id))?;
+        let tensor = open().map_err(|error| error.in_storage(self.id))?;
         let (dtype, shape) = (tensor.dtype(), tensor.layout().shape());
         if dtype != self.dtype
             || !chunk
@@ -144,16 +207,44 @@ impl Joined {
             record.belongs_to(self.id);
             Ok(())
         })?;
-        Ok(chunk.tensor.get_or_init(|| Box::new(tensor)))
+        Ok(opened.get_or_init(|| Box::new(tensor)))
     }
 
+    /// The view's tensor, once its replicas are known to agree with it.
+    fn compared<'a>(&self, view: &'a View) -> Result<&'a Tensor> {
+        if !view.is_compared.load(Relaxed) {
+            for replica in &view.replicas {
+                if !view.tensor.agrees(replica)? {
+                    return Err(corrupt!(
+                        "the replicas of tensor {:?} differ; the files may be of different saves",
+                        self.name
+                    )
+                    .in_storage(self.id));
+                }
+            }
+            view.is_compared.store(true, Relaxed);
+        }
+        Ok(&view.tensor)
+    }
+
+    /// A record that several tensors share is visited for the first of them. For the others, the
+    /// outcome of its check is repeated.
     pub(super) fn for_each_record(
         &self,
         visit: &mut dyn FnMut(&Arc<Record>) -> Result<()>,
     ) -> Result<()> {
-        self.chunks
-            .iter()
-            .try_for_each(|chunk| self.open(chunk)?.storage().for_each_record(visit))
+        let mut seen = HashSet::new();
+        for chunk in &self.chunks {
+            let storage = self.open(chunk)?.storage();
+            match chunk.shared_record() {
+                None => storage.for_each_record(visit)?,
+                Some(record) if !seen.insert(record.id()) => {}
+                Some(record) if record.storage_id() == self.id => visit(record)?,
+                Some(record) if record.crc().is_none() => {}
+                Some(record) => record.last_check().unwrap_or_else(|| visit(record))?,
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn read(&self, pass: &Pass, offset: u64, dst: &mut [u8]) -> Result<()> {
@@ -168,7 +259,7 @@ impl Joined {
                     read_part(
                         self.open(chunk)?,
                         pass,
-                        &part,
+                        (&part, self.dtype),
                         &mut dst[start * width..],
                         strides,
                     )?;
@@ -201,11 +292,11 @@ fn relative(inner: &[Range<usize>], outer: &[Range<usize>]) -> Region {
 fn read_part(
     chunk: &Tensor,
     pass: &Pass,
-    part: &[Range<usize>],
+    (part, dtype): (&[Range<usize>], DType),
     dst: &mut [u8],
     dst_strides: &[usize],
 ) -> Result<()> {
-    if !(chunk.conj || chunk.neg || chunk.big_endian) {
+    if !(chunk.conj || chunk.neg || chunk.big_endian) && chunk.dtype() == dtype {
         return chunk.gather(pass, part, dst, dst_strides);
     }
     let shape: Vec<_> = part.iter().map(Range::len).collect();
@@ -213,7 +304,12 @@ fn read_part(
     let mut values = vec![0; shape.iter().product::<usize>() * width];
     chunk.gather(pass, part, &mut values, &strides)?;
     chunk.decode(&mut values);
-    copy_strided(&shape, width, &values, &strides, dst, dst_strides);
+    if chunk.dtype() != dtype {
+        let mut converted = vec![0; values.len() / width * dtype.size()];
+        cast(chunk.dtype(), &values, dtype, &mut converted)?;
+        values = converted;
+    }
+    copy_strided(&shape, dtype.size(), &values, &strides, dst, dst_strides);
     Ok(())
 }
 

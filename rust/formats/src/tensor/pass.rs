@@ -18,7 +18,8 @@ pub enum Verify {
     Never,
     /// Checks the records that were read whole.
     WholeRecords,
-    /// Checks every record that was touched, and reads the rest of it to do so.
+    /// Checks every record that was touched, and reads the rest of it to do so. The rest of a
+    /// record that several joined tensors share is read only until it has been found sound.
     Always,
 }
 
@@ -137,10 +138,12 @@ impl Pass {
             record, bytes_read, ..
         }: &Touched,
     ) -> bool {
+        let is_whole = *bytes_read >= record.used_size();
+        let is_known_sound = || matches!(record.last_check(), Some(Ok(())));
         match self.verify {
             Verify::Never => false,
-            Verify::WholeRecords => record.crc().is_some() && *bytes_read >= record.size(),
-            Verify::Always => record.crc().is_some(),
+            Verify::WholeRecords => record.crc().is_some() && is_whole,
+            Verify::Always => record.crc().is_some() && (is_whole || !is_known_sound()),
         }
     }
 

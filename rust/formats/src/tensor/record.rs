@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 
 type Locate = Box<dyn Fn() -> Result<Span> + Send + Sync>;
 
+const UNCHECKED: u64 = u64::MAX;
+
 enum Place {
     Known(Span),
     /// The extent is about where it lies, with its headers, if that is in a distant file.
@@ -25,6 +27,10 @@ pub struct Record {
     id: u64,
     /// The joined storage that this is a chunk of, or 0.
     whole: AtomicU64,
+    /// How many of its bytes joined tensors use, if they hold views of it.
+    claimed: AtomicU64,
+    /// What its bytes gave when they were last checked, or `UNCHECKED`.
+    last_crc: AtomicU64,
     name: CompactString,
     size: u64,
     crc: Option<u32>,
@@ -41,6 +47,8 @@ impl Record {
         Self {
             id: next_id(),
             whole: AtomicU64::new(0),
+            claimed: AtomicU64::new(0),
+            last_crc: AtomicU64::new(UNCHECKED),
             name: name.into(),
             size,
             crc,
@@ -75,6 +83,8 @@ impl Record {
         Self {
             id: next_id(),
             whole: AtomicU64::new(0),
+            claimed: AtomicU64::new(0),
+            last_crc: AtomicU64::new(UNCHECKED),
             name,
             size,
             crc,
@@ -104,6 +114,37 @@ impl Record {
 
     pub(super) fn belongs_to(&self, joined: u64) {
         _ = self.whole.compare_exchange(0, joined, Relaxed, Relaxed);
+    }
+
+    /// Notes that a joined tensor uses this many of its bytes. The first to do so owns it.
+    pub(super) fn claim(&self, joined: u64, bytes: u64) {
+        self.belongs_to(joined);
+        let add = |claimed: u64| Some(claimed.saturating_add(bytes).min(self.size));
+        _ = self.claimed.fetch_update(Relaxed, Relaxed, add);
+    }
+
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.claimed.load(Relaxed) > 0
+    }
+
+    /// Its size without the padding that no tensor uses. Reading this much counts as reading it whole.
+    pub(super) fn used_size(&self) -> u64 {
+        match self.claimed.load(Relaxed) {
+            0 => self.size,
+            claimed => claimed,
+        }
+    }
+
+    /// The outcome of its last check, if joined tensors share it. That spares each a read of all of it.
+    pub(super) fn last_check(&self) -> Option<Result<()>> {
+        let found = u32::try_from(self.last_crc.load(Relaxed)).ok();
+        found
+            .filter(|_| self.is_claimed())
+            .map(|found| self.check_against(self.crc, found))
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     /// The storage that errors are blamed on.
@@ -163,6 +204,7 @@ impl Record {
     }
 
     pub(crate) fn check(&self, found: u32) -> Result<()> {
+        self.last_crc.store(found.into(), Relaxed);
         self.check_against(self.crc, found)
     }
 

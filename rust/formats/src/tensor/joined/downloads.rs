@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tensorkeep_store::distant::Extent;
 
-use super::{Chunk, Joined, Region, relative};
+use super::{Chunk, Joined, Region, Source, relative};
 use crate::tensor::wanted::Wanted;
 use crate::{Layout, Result};
 
@@ -17,7 +17,11 @@ impl Joined {
     }
 
     pub(in crate::tensor) fn whole_extents(&self) -> impl Iterator<Item = Extent> {
-        self.chunks.iter().filter_map(|chunk| chunk.extent.clone())
+        let is_ours = |chunk: &&Chunk| {
+            (chunk.shared_record()).is_none_or(|record| record.storage_id() == self.id)
+        };
+        let ours = self.chunks.iter().filter(is_ours);
+        ours.filter_map(|chunk| chunk.extent.clone())
     }
 
     /// Adds what a view needs of the chunks. The view's elements have `width` bytes.
@@ -56,14 +60,21 @@ impl Joined {
         let Some(shared) = chunk.overlap(region) else {
             return Ok(());
         };
-        if shared == chunk.region {
-            wanted.whole(chunk.extent.clone());
-        } else if chunk.tensor.get().is_some() || wanted.may_open(chunk.extent.clone(), true) {
-            let tensor = self.open(chunk)?;
-            let part = tensor.layout().select(&relative(&shared, &chunk.region));
-            wanted.view(tensor.storage(), &part, self.dtype.size())?;
-        }
-        Ok(())
+        let tensor = match &chunk.source {
+            Source::View(view) => &view.tensor,
+            Source::Item(..) if shared == chunk.region => {
+                wanted.whole(chunk.extent.clone());
+                return Ok(());
+            }
+            Source::Item(_, opened)
+                if opened.get().is_some() || wanted.may_open(chunk.extent.clone(), true) =>
+            {
+                self.open(chunk)?
+            }
+            Source::Item(..) => return Ok(()),
+        };
+        let part = tensor.layout().select(&relative(&shared, &chunk.region));
+        wanted.view(tensor.storage(), &part, tensor.dtype().size())
     }
 
     /// The box that a view is, or else all of the rows that it touches.
