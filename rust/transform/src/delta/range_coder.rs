@@ -20,6 +20,7 @@ pub trait Coder {
         bit
     }
 
+    #[inline(always)]
     fn bits(&mut self, count: u32, bits: u64) -> u64 {
         match count {
             0 => 0,
@@ -88,18 +89,29 @@ impl Number {
     };
 }
 
+/// The bits to shift by, in whole bytes, that bring a range back to `LEAST_RANGE` or more.
+#[inline(always)]
+fn shortfall(range: u64) -> u32 {
+    (range | 1).leading_zeros() & !7
+}
+
+/// How many bytes a step writes, and whether it carries, cannot be predicted. So neither is a branch.
 pub struct RangeEncoder {
     low: u64,
     range: u64,
+    /// A byte that is not part of the code, for a carry of 0 to go to. Then the code, then room.
     output: Vec<u8>,
+    len: usize,
 }
 
 impl RangeEncoder {
     /// Appends to `output`.
-    pub fn new(output: Vec<u8>) -> Self {
+    pub fn new(mut output: Vec<u8>) -> Self {
+        output.insert(0, 0);
         Self {
             low: 0,
             range: u64::MAX,
+            len: output.len(),
             output,
         }
     }
@@ -109,29 +121,41 @@ impl RangeEncoder {
     pub fn interval(&mut self, precision: u32, start: u64, len: u64) {
         let unit = self.range >> precision;
         self.raise(unit * start);
-        self.range = unit * len;
-        while self.range < LEAST_RANGE {
-            self.output.push((self.low >> 56) as u8);
-            (self.low, self.range) = (self.low << 8, self.range << 8);
-        }
+        let shift = shortfall(unit * len);
+        (self.low, self.range) = (self.low << shift, (unit * len) << shift);
+        self.len += shift as usize / 8;
     }
 
+    /// Leaves all of the new `low` in the room after the code.
     #[inline(always)]
     fn raise(&mut self, amount: u64) {
+        if self.output.len() < self.len + 8 {
+            self.output = with_more_room(std::mem::take(&mut self.output));
+        }
         let mut carry;
         (self.low, carry) = self.low.overflowing_add(amount);
-        let mut written = self.output.iter_mut();
-        while carry && let Some(byte) = written.next_back() {
-            (*byte, carry) = byte.overflowing_add(1);
+        let (code, room) = self.output.split_at_mut(self.len);
+        room[..8].copy_from_slice(&self.low.to_be_bytes());
+        for byte in code.iter_mut().rev() {
+            (*byte, carry) = byte.overflowing_add(carry.into());
+            if !carry {
+                break;
+            }
         }
     }
 
     /// One more byte is enough, since the decoder reads zeros past the end.
+    #[inline(always)]
     pub fn finish(mut self) -> Vec<u8> {
         self.raise(LEAST_RANGE - 1);
-        self.output.push((self.low >> 56) as u8);
-        self.output
+        self.output[1..=self.len].to_vec()
     }
+}
+
+#[cold]
+fn with_more_room(mut output: Vec<u8>) -> Vec<u8> {
+    output.resize(2 * output.len() + 4096, 0);
+    output
 }
 
 /// The interval of a bit: the true one comes first.
@@ -148,6 +172,7 @@ impl Coder for RangeEncoder {
         bit
     }
 
+    #[inline(always)]
     fn few_bits(&mut self, count: u32, bits: u64) -> u64 {
         let bits = bits & ((1 << count) - 1);
         self.interval(count, bits, 1);

@@ -1,6 +1,7 @@
 //! The form for a block in which few elements changed. Only the changes are coded, each after the
 //! [gap](super::gaps) before it.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use tensorkeep_kernels::Kernels;
@@ -42,6 +43,7 @@ impl<'a> Block<'a> {
     }
 
     /// Codes the level of each class, as its step from the one before.
+    #[inline(always)]
     fn code_weights(&self, coder: &mut impl Coder, levels: [u64; CLASSES]) -> Option<Weights<'a>> {
         let (mut model, mut falls, mut last) = (Number::UNKNOWN, Bit::EVEN, 0_u64);
         let mut of_class = [0; CLASSES];
@@ -83,7 +85,8 @@ impl Weights<'_> {
         self.classes[elements].iter().map(weight)
     }
 
-    /// Moves past an element of the current group. Gives its span, counted from the last change.
+    /// Moves past an element, given the weight of all before it. Gives its span, counted from the
+    /// last change.
     #[inline(always)]
     fn pass(&mut self, element: usize, before: u64) -> Range<u64> {
         let after = before + self.of_elements(element..element + 1).sum::<u64>();
@@ -92,13 +95,38 @@ impl Weights<'_> {
         span
     }
 
-    #[inline(always)]
-    fn span_of(&mut self, element: usize) -> Range<u64> {
-        let skipped = &self.of_group[self.group..element / GROUP];
-        self.before_group += skipped.iter().copied().map(u64::from).sum::<u64>();
-        self.group = element / GROUP;
-        let within: u64 = self.of_elements(self.group * GROUP..element).sum();
-        self.pass(element, self.before_group + within)
+    /// The spans of `changes`, which are in order. Sums of a fixed length need no branches.
+    fn spans_of(mut self, changes: &[u32]) -> Vec<Range<u64>> {
+        const RUN: usize = 8;
+        // Row `n` keeps the first `n` of eight values.
+        let masks: [[u32; 8]; 8] = from_fn(|n| from_fn(|at| if at < n { u32::MAX } else { 0 }));
+        let sum_first = |values: [u32; 8], count: usize| {
+            let kept = values
+                .iter()
+                .zip(masks[count])
+                .map(|(value, mask)| value & mask);
+            u64::from(kept.sum::<u32>())
+        };
+        let mut of_group = std::mem::take(&mut self.of_group);
+        of_group.resize((of_group.len() + 1).next_multiple_of(RUN), 0);
+        let (runs, mut total) = (of_group.as_chunks::<RUN>().0, 0);
+        let weigh = |run: &[u32; RUN]| {
+            let before = total;
+            total += u64::from(run.iter().sum::<u32>());
+            before
+        };
+        let before_run: Vec<u64> = runs.iter().map(weigh).collect();
+        let (groups, tail) = self.classes.as_chunks::<GROUP>();
+        let last: [u8; GROUP] = from_fn(|at| tail.get(at).copied().unwrap_or(0));
+        let span = |&element: &u32| {
+            let (element, group) = (element as usize, element as usize / GROUP);
+            let classes = groups.get(group).unwrap_or(&last);
+            let weights = classes.map(|class| self.of_class[usize::from(class) % CLASSES]);
+            let in_run = sum_first(runs[group / RUN], group % RUN);
+            let in_group = sum_first(weights, element % GROUP);
+            self.pass(element, before_run[group / RUN] + in_run + in_group)
+        };
+        changes.iter().map(span).collect()
     }
 
     /// The element whose span holds `gap`, and that span.
@@ -207,7 +235,7 @@ pub fn encode<const WIDTH: usize>(
         changed[usize::from(block.classes[element as usize])] += 1;
     }
     let mut last = 0;
-    let levels = std::array::from_fn(|class| {
+    let levels = from_fn(|class| {
         if counts[class] > 0 {
             last = level_for(changed[class], counts[class]);
         }
@@ -215,15 +243,20 @@ pub fn encode<const WIDTH: usize>(
     });
     let mut coder = RangeEncoder::new(vec![SPARSE]);
     coder.bits(COUNT_BITS, changes.len() as u64);
-    let mut weights = (block.code_weights(&mut coder, levels)).expect("the levels are in range");
+    let weights = (block.code_weights(&mut coder, levels)).expect("the levels are in range");
     let mut models = Models::new(block.columns);
-    for element in changes.iter().map(|&element| element as usize) {
-        let span = weights.span_of(element);
+    // Reading the elements in a loop of their own lets their cache misses overlap.
+    let read = |element: usize| (element, old[element], new[element]);
+    let pairs: Vec<_> = changes
+        .iter()
+        .map(|&element| read(element as usize))
+        .collect();
+    for ((element, old, new), span) in pairs.into_iter().zip(weights.spans_of(changes)) {
         let (start, len) = models.gap_model().interval(&span);
         coder.interval(PRECISION, start, len);
         models.learn_gap(&span);
-        let context = (element, block.classes[element], is_negative(&old[element]));
-        let change = Change::between(&old[element], &new[element]);
+        let context = (element, block.classes[element], is_negative(&old));
+        let change = Change::between(&old, &new);
         models.code_change(&mut coder, context, change);
     }
     coder.finish()
