@@ -1,7 +1,7 @@
 """What importing the package does, and what it leaves for later."""
 
+import functools
 import importlib
-import operator
 import re
 import subprocess
 import sys
@@ -33,7 +33,8 @@ def test_torch_arguments_lead_to_the_torch_module():
 
 @pytest.mark.parametrize(("module", "name"), _native._python_names())
 def test_every_name_that_rust_uses_exists(module, name):
-    assert operator.attrgetter(name)(importlib.import_module(module)) is not None
+    *owners, last = name.split(".")
+    assert hasattr(functools.reduce(getattr, owners, importlib.import_module(module)), last)
 
 
 def test_rust_imports_python_modules_only_through_its_table():

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from mmap import MAP_PRIVATE
 from typing import Any
 
@@ -22,6 +22,8 @@ from torch.utils.serialization import config
 
 from tensorkeep._frameworks.placing import Place
 from tensorkeep._operations.files import Source, Target
+from tensorkeep._operations.formats import NumpyAs, WritableFormat
+from tensorkeep._operations.locations import Path, StorageOptions
 from tensorkeep._operations.reading import Checkpoint, UnbuiltPolicy
 from tensorkeep._operations.saving import Saver
 from tensorkeep._pickling.trust import Trust, Trusted
@@ -38,9 +40,18 @@ def save(
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
-    **options: Any,
+    *,
+    format: WritableFormat | None = None,
+    transforms: Sequence[Any] = (),
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+    numpy_as: NumpyAs = "numpy",
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> None:
-    """`torch.save`, but atomic and durable. `options` are those of `tensorkeep.save`.
+    """`torch.save`, but atomic and durable. The keyword options are those of `tensorkeep.save`.
 
     The file is always a zip with a protocol 2 pickle, which `torch.load` reads in every mode.
     """
@@ -49,8 +60,19 @@ def save(
         raise ValueError(f"tensorkeep has its own pickler, and cannot use {pickle_module.__name__}")
     if not _use_new_zipfile_serialization:
         warnings.warn("tensorkeep writes the zip format only, one checkpoint a file", stacklevel=2)
-    keep_numpy = options.pop("numpy_as", "numpy") == "numpy"
-    Saver(f, keep_numpy=keep_numpy, keep_storages=True, **options).save(obj)
+    Saver(
+        f,
+        format=format,
+        transforms=transforms,
+        metadata=metadata,
+        durable=durable,
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        storage_options=storage_options,
+        base=base,
+        keep_numpy=numpy_as == "numpy",
+        keep_storages=True,
+    ).save(obj)
 
 
 def load(
@@ -61,13 +83,25 @@ def load(
     weights_only: bool | None = None,
     mmap: bool | None = None,
     dtype: Any = None,
-    **options: Any,
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
+    encoding: str | None = None,
+    errors: str | None = None,
+    fix_imports: bool = True,
+    _unbuilt: UnbuiltPolicy = "warn",
 ) -> Any:
     """`torch.load`, for any format and with checksums checked.
 
     No code from the file runs, whatever `weights_only` and `pickle_module` say, unless it is in
     `trusted=` or was given to `add_safe_globals`. Other objects come back as `Opaque`, and an
     `UntrustedWarning` lists them.
+
+    The unpickler's `encoding`, `errors` and `fix_imports` are accepted and not needed: Python 2
+    strings lose nothing here. The other options are those of `tensorkeep.load`.
     """
     mmap = config.load.mmap if mmap is None else mmap
     if mmap and config.load.mmap_flags not in (None, MAP_PRIVATE):
@@ -75,13 +109,46 @@ def load(
             "tensorkeep maps files copy-on-write only, and set_default_mmap_options asks for a "
             "shared mapping; use torch.load, or tensorkeep.UntypedStorage.from_file"
         )
-    with _open(f, map_location, **options) as checkpoint:
+    with _open(
+        f,
+        map_location,
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+        storage_options=storage_options,
+        base=base,
+        _unbuilt=_unbuilt,
+    ) as checkpoint:
         return checkpoint._load(dtype, bool(mmap))
 
 
-def lazy_load(f: Source, map_location: _MapLocation = None, **options: Any) -> Any:
+def lazy_load(
+    f: Source,
+    map_location: _MapLocation = None,
+    *,
+    weights_only: bool | None = None,
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
+    encoding: str | None = None,
+    errors: str | None = None,
+    fix_imports: bool = True,
+) -> Any:
     """The saved object with lazy tensors. They load onto `map_location`, or else the CPU."""
-    with _open(f, map_location or "cpu", **options) as checkpoint:
+    with _open(
+        f,
+        map_location or "cpu",
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+        storage_options=storage_options,
+        base=base,
+    ) as checkpoint:
         return checkpoint.tree
 
 
@@ -90,14 +157,9 @@ def _open(
     map_location: _MapLocation,
     *,
     trusted: Trusted = (),
-    encoding: str | None = None,
-    errors: str | None = None,
-    fix_imports: bool = True,
-    weights_only: bool | None = None,
     _unbuilt: UnbuiltPolicy = "warn",
     **options: Any,
 ) -> Checkpoint:
-    """Accepts the unpickler's arguments and needs none: Python 2 strings lose nothing here."""
     _refuse_skip_data()
     trust, place = Trust.of(trusted).with_safe_globals(), Place(map_location)
     checkpoint = Checkpoint(

@@ -72,7 +72,7 @@ def members(cls):
 
 
 def signature(function):
-    """The parameters by how they can be passed. Each has its default's `repr`, or None."""
+    """The parameters by how they can be passed. Each has its default's `repr`, `...` or None."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (ValueError, TypeError):
@@ -119,7 +119,7 @@ def describe(*, briefly=False):
     for path, receiver in FORWARDS.items():
         if "var_keyword" in api[path]:
             own = api[path].get("keyword_only", {})
-            api[path]["keyword_only"] = api[receiver]["keyword_only"] | own
+            api[path]["keyword_only"] = dict.fromkeys(api[receiver]["keyword_only"], "...") | own
     return api | {f"{name} flags": flags(it) for name, it in command_line.commands.items()}
 
 

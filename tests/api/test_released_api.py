@@ -36,7 +36,8 @@ def breaks_in_signature(old, new):
             yield f"{name} cannot be passed by name"
     before = positional(old) | by_keyword(old)
     for name, default in (positional(new) | by_keyword(new)).items():
-        if name in before and before[name] not in (None, default):
+        has_some_default = before.get(name) == "..." and default is not None
+        if name in before and before[name] not in (None, default) and not has_some_default:
             yield f"the default of {name} was {before[name]}, and is {default}"
         if name not in before and default is None and name not in places[: len(positional(old))]:
             yield f"{name} is new, and required"

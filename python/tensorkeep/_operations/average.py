@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from tensorkeep._errors import CheckpointError
 from tensorkeep._operations.conversion import Conversion
 from tensorkeep._operations.editing import Renaming, Selection
 from tensorkeep._operations.files import Source, Target
+from tensorkeep._operations.formats import NumpyAs, WritableFormat
 from tensorkeep._operations.locations import OptionsOfTwo, Path, is_path
 from tensorkeep._operations.means import Means
 from tensorkeep._operations.reading import Checkpoint
@@ -30,14 +31,14 @@ def average(
     keep_dtype: Selection | None = None,
     drop_non_tensors: bool = False,
     max_shard_size: int | str | None = None,
-    format: str | None = None,
+    format: WritableFormat | None = None,
     transforms: Sequence[Any] = (),
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
     key: bytes | None = None,
     registry: Any = None,
     trusted: Trusted = (),
-    numpy_as: Literal["numpy", "tensor"] = "numpy",
+    numpy_as: NumpyAs = "numpy",
     storage_options: OptionsOfTwo = None,
     base: Path | None = None,
     source_base: Path | None = None,

@@ -24,14 +24,15 @@ from tensorkeep._operations.changes import (
 )
 from tensorkeep._operations.essence import Essences, kind_of
 from tensorkeep._operations.files import Source
-from tensorkeep._operations.locations import OptionsOfTwo, locate_both
+from tensorkeep._operations.locations import OptionsOfTwo, Path, locate_both
 from tensorkeep._operations.reading import Checkpoint
 from tensorkeep._operations.selecting import Selection, Selector
+from tensorkeep._pickling.trust import Trusted
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep._values.opaque import Opaque
 from tensorkeep._values.parts import TensorParts
-from tensorkeep._values.tensor_loader import naming_errors
+from tensorkeep._values.tensor_loader import Framework, naming_errors
 
 # These hold tensors under flat names and nothing else, so the form of a tree does not count.
 _FLAT_FORMATS = frozenset({"safetensors", "sharded"})
@@ -67,7 +68,11 @@ def diff(
     select: Selection | None = None,
     key: bytes | tuple[bytes | None, bytes | None] | None = None,
     storage_options: OptionsOfTwo = None,
-    **open_options: Any,
+    registry: Any = None,
+    verify: bool | None = None,
+    base: Path | None = None,
+    trusted: Trusted = (),
+    framework: Framework = "numpy",
 ) -> Diff:
     """Compares tensors and other values by dotted name, across formats and in bounded memory.
 
@@ -81,9 +86,11 @@ def diff(
     Objects are compared as they were saved, and none is built. Of a folder, only the
     checkpoint that `open` gives is compared, and a warning names the others. `key` may be a pair
     with one for each side, and `None` for a side that is not encrypted. So may `storage_options`.
+    The other options are those of `open`; `trusted` and `framework` make no difference here.
     """
     a, b = locate_both(a, b, storage_options)
-    found = compare(a, b, key, Progress(), open_options, (rtol, atol), select).diff
+    options = {"registry": registry, "verify": verify, "base": base}
+    found = compare(a, b, key, Progress(), options, (rtol, atol), select).diff
     if isinstance(found, FolderDiff):
         warn(printable(f"diff did not compare {first_few(list(found.left_out), ', ')}"))
     return found
@@ -101,8 +108,7 @@ def compare(
     tolerances = _checked("rtol", tolerances[0]), _checked("atol", tolerances[1])
     selector = Selector(select)
     key_a, key_b = key if isinstance(key, tuple) else (key, key)
-    # A built object may hide any of its content, where its record shows all of it.
-    options = options | {"trusted": (), "framework": "numpy"}
+    # Nothing is trusted: a built object may hide its content, where its record shows all of it.
     with (
         Checkpoint(a, key=key_a, **options) as first,
         Checkpoint(b, key=key_b, **options) as second,

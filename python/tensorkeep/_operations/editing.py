@@ -50,7 +50,7 @@ def _under(pattern: str, known: Collection[str]) -> set[str]:
     return matches | {name for name in known if f"{name}.".startswith(pattern + ".")}
 
 
-class _Filter:
+class Filter:
     """An option that picks names. It remembers the patterns that have matched nothing so far."""
 
     def __init__(self, option: str, selection: Selection) -> None:
@@ -125,10 +125,10 @@ class Edits:
         if not isinstance(prefix, str | None):
             raise TypeError(f"prefix must be text, not {type(prefix).__name__}")
         self._prefix = prefix.removesuffix(".") + "." if prefix else ""
-        self._select = None if select is None else _Filter("select", select)
-        self._exclude = _Filter("exclude", exclude) if exclude else None
+        self._select = None if select is None else Filter("select", select)
+        self._exclude = Filter("exclude", exclude) if exclude else None
         self._rename = _Renamer(rename) if rename else None
-        self._keep_dtype = _Filter("keep_dtype", keep_dtype) if keep_dtype else None
+        self._keep_dtype = Filter("keep_dtype", keep_dtype) if keep_dtype else None
         self._flattens = bool(self._select or self._exclude or self._rename or drop_non_tensors)
 
     @property
@@ -161,7 +161,7 @@ class Edits:
         return found
 
     def _selected(
-        self, tensors: dict[str, Any], checkpoint: Checkpoint, select: _Filter
+        self, tensors: dict[str, Any], checkpoint: Checkpoint, select: Filter
     ) -> dict[str, Any]:
         select.unmatched = dict.fromkeys(select.patterns)
         chosen = select.among(tensors)

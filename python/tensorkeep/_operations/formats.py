@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from tensorkeep import _native
+
+# `WRITABLE`, for type checkers.
+WritableFormat = Literal["torch", "safetensors", "tk", "dcp", "npz", "npy"]
+NumpyAs = Literal["numpy", "tensor"]
 
 FORMATS = {format.name: format for format in _native.formats()}
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.is_writable)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from tensorkeep._errors import printable, warn
 from tensorkeep._native import ReadAhead
@@ -29,6 +29,7 @@ from tensorkeep._pickling import unbuilt
 from tensorkeep._pickling.trust import Trust, Trusted
 from tensorkeep._values import contents
 from tensorkeep._values.lazy import LazyTensor
+from tensorkeep._values.tensor_loader import Framework
 
 
 def load_into(
@@ -38,7 +39,7 @@ def load_into(
     strict: bool = True,
     prefix: str = "",
     skip_mismatched: bool = False,
-    framework: Literal["numpy", "torch", "jax"] = "numpy",
+    framework: Framework = "numpy",
     key: bytes | None = None,
     registry: Any = None,
     trusted: Trusted = (),

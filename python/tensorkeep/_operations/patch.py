@@ -15,11 +15,13 @@ from tensorkeep._native import TensorView, UntypedStorage
 from tensorkeep._operations import matching, subclasses, ties
 from tensorkeep._operations.files import Source
 from tensorkeep._operations.filling import announce_writes, copy_into, with_held_memory
+from tensorkeep._operations.locations import Path, StorageOptions
 from tensorkeep._operations.reading import Checkpoint
+from tensorkeep._pickling.trust import Trusted
 from tensorkeep._storage import cuda
 from tensorkeep._values import contents, flat
 from tensorkeep._values.lazy import LazyTensor
-from tensorkeep._values.tensor_loader import TensorLoader
+from tensorkeep._values.tensor_loader import Framework, TensorLoader
 
 # How much of a tensor on a GPU is on the host at a time. It is whole blocks of a delta.
 _STAGE_SIZE = 64 << 20
@@ -32,7 +34,18 @@ class PatchPair(NamedTuple):
 
 
 def patch(
-    destination: Any, delta: Source, *, strict: bool = True, prefix: str = "", **options: Any
+    destination: Any,
+    delta: Source,
+    *,
+    strict: bool = True,
+    prefix: str = "",
+    framework: Framework = "numpy",
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
 ) -> None:
     """Changes a module's or a tree's tensors in place, from a delta's base to its result.
 
@@ -41,7 +54,18 @@ def patch(
     already are left alone, so a patch that was cut short can be run again. `strict` and `prefix`
     are those of `load_into`, and the other options those of `open`.
     """
-    with Checkpoint(delta, _opens_base=False, **options) as checkpoint, checkpoint._blaming():
+    checkpoint = Checkpoint(
+        delta,
+        framework=framework,
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+        storage_options=storage_options,
+        base=base,
+        _opens_base=False,
+    )
+    with checkpoint, checkpoint._blaming():
         if checkpoint._parts[0].recorded_base is None:
             raise MismatchError("it is a whole checkpoint, not a delta; use load_into")
         prefix = prefix and prefix.removesuffix(".") + "."

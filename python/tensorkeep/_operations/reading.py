@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, ParamSpec, Self
 
 from tensorkeep._errors import CheckpointError
 from tensorkeep._forks import cached_property, without_collection
@@ -25,9 +25,10 @@ from tensorkeep._pickling.builder import Builder
 from tensorkeep._pickling.trust import NO_TRUST, Trust, Trusted
 from tensorkeep._values import contents
 from tensorkeep._values.lazy import LazyTensor
-from tensorkeep._values.tensor_loader import TensorLoader, float_dtype
+from tensorkeep._values.tensor_loader import Framework, TensorLoader, float_dtype
 from tensorkeep.metrics._library import report_if_checksum, report_requests
 
+_Options = ParamSpec("_Options")
 # What a load does about objects that it leaves unbuilt.
 UnbuiltPolicy = Literal["allow", "warn inside objects", "warn", "refuse"]
 
@@ -41,7 +42,7 @@ class Checkpoint:
         self,
         source: Source,
         *,
-        framework: str = "numpy",
+        framework: Framework = "numpy",
         key: bytes | None = None,
         registry: Any = None,
         trusted: Trusted = (),
@@ -193,7 +194,7 @@ def _name_storage(opened: OpenedFile, storage: int) -> str | None:
 def open(
     source: Source,
     *,
-    framework: str = "numpy",
+    framework: Framework = "numpy",
     key: bytes | None = None,
     registry: Any = None,
     trusted: Trusted = (),
@@ -224,52 +225,113 @@ def open(
     )
 
 
-def lazy_load(source: Source, **options: Any) -> Any:
-    """The saved object with `LazyTensor` leaves. Takes the options of `open`."""
-    with Checkpoint(source, _unbuilt="warn inside objects", **options) as checkpoint:
+def lazy_load(
+    source: Source,
+    *,
+    framework: Framework = "numpy",
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+    base: Path | None = None,
+) -> Any:
+    """The saved object with `LazyTensor` leaves, and the options of `open`."""
+    with Checkpoint(
+        source,
+        framework=framework,
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+        storage_options=storage_options,
+        base=base,
+        _unbuilt="warn inside objects",
+    ) as checkpoint:
         return checkpoint.tree
 
 
+def _pointing_to_torch_load(function: Callable[_Options, Any]) -> Callable[_Options, Any]:
+    """Tells a caller who passes the arguments of `torch.load` which function takes them."""
+
+    @functools.wraps(function)
+    def checked(*args: _Options.args, **options: _Options.kwargs) -> Any:
+        for name in options.keys() & {"map_location", "weights_only", "pickle_module"}:
+            raise TypeError(
+                f"{name}= is an argument of tensorkeep.torch.load, not of tensorkeep.load"
+            )
+        return function(*args, **options)
+
+    return checked
+
+
+@_pointing_to_torch_load
 def load(
     source: Source,
     *,
-    framework: str = "numpy",
+    framework: Framework = "numpy",
     dtype: Any = None,
     mmap: bool = False,
-    verify: bool | None = None,
     device: Any = None,
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
     storage_options: StorageOptions = None,
-    **open_options: Any,
+    base: Path | None = None,
 ) -> Any:
     """The saved object, with its tensors read and their checksums checked in the same pass.
 
     `dtype` casts the real floating-point tensors. `mmap=True` maps the file copy-on-write instead
     of reading it, and then checks checksums only with `verify=True`; a URL is read anyway. With
     `framework="torch"`, `device` says where the tensors go; to CUDA they stream as they are read.
+    The other options are those of `open`.
     """
-    for name in open_options.keys() & {"map_location", "weights_only", "pickle_module"}:
-        raise TypeError(f"{name}= is an argument of tensorkeep.torch.load, not of tensorkeep.load")
-    place = place_for(device, framework)
     with Checkpoint(
         source,
         framework=framework,
+        key=key,
+        registry=registry,
+        trusted=trusted,
         verify=verify,
         storage_options=storage_options,
-        _place=place,
+        base=base,
+        _place=place_for(device, framework),
         _unbuilt="warn inside objects",
-        **open_options,
     ) as checkpoint:
         return checkpoint._load(dtype, mmap)
 
 
-def load_distributed_checkpoint(folder: Path, **options: Any) -> Any:
+def load_distributed_checkpoint(
+    folder: Path,
+    *,
+    framework: Framework = "numpy",
+    dtype: Any = None,
+    mmap: bool = False,
+    device: Any = None,
+    key: bytes | None = None,
+    registry: Any = None,
+    trusted: Trusted = (),
+    verify: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> Any:
     """Loads a folder of `torch.distributed.checkpoint`, with Lightning's `meta.pt` merged in.
 
-    Takes the options of `load`.
+    The options are those of `load`.
     """
-    folder = locate_if_url(folder, options.pop("storage_options", None))
+    folder = locate_if_url(folder, storage_options)
     if locate(folder).kind() == "file":
         raise NotADirectoryError(
             f"a distributed checkpoint is a folder, and {name_of(folder)!r} is a file"
         )
-    return load(folder, **options)
+    return load(
+        folder,
+        framework=framework,
+        dtype=dtype,
+        mmap=mmap,
+        device=device,
+        key=key,
+        registry=registry,
+        trusted=trusted,
+        verify=verify,
+    )

@@ -16,8 +16,9 @@ from tensorkeep._operations.bases import Against, against
 from tensorkeep._operations.casting import watching_overflow
 from tensorkeep._operations.dcp_saves import ItemWriter
 from tensorkeep._operations.files import Target, name_of
-from tensorkeep._operations.formats import FORMATS, WRITABLE, by_suffix
+from tensorkeep._operations.formats import FORMATS, WRITABLE, NumpyAs, WritableFormat, by_suffix
 from tensorkeep._operations.locations import Path, StorageOptions, is_path, locate, locate_with_base
+from tensorkeep._operations.numpy_files import NumpyFile
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import flat
 from tensorkeep._values.lazy import LazyTensor
@@ -29,11 +30,11 @@ def save(
     obj: Any,
     target: Target,
     *,
-    format: str | None = None,
+    format: WritableFormat | None = None,
     transforms: Sequence[Any] = (),
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
-    numpy_as: str = "tensor",
+    numpy_as: NumpyAs = "tensor",
     dtype: Any = None,
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
@@ -94,6 +95,7 @@ class Saver:
                 raise TypeError("a sharded set is several files, so its target must be a path")
             self._target = shards.file_for(self._target, format)
         self.format = format or _format_of(self._target, bool(transforms or base))
+        self._numpy = NumpyFile.of(name_of(self._target), format)
         if self.format not in WRITABLE:
             raise ValueError(f"format must be one of {WRITABLE}, not {self.format!r}")
         self._chain = _chain_of(transforms) if self.format == "tk" else None
@@ -184,15 +186,15 @@ class Saver:
     def draft(self, tree: Any) -> Draft:
         """The file, ready to write. It still refers to the tree's own memory."""
         metadata = self.metadata
+        if self._numpy and (draft := self._numpy.draft(tree, self._reducer, metadata, self._cast)):
+            return draft
         if FORMATS[self.format].is_flat:
             tree = self._flatten(tree, self.format)
             # transformers looks for this entry.
             metadata = metadata | {"format": metadata.get("format", "pt")}
         if self._against and self._chain:
-            described = list(metadata.items())
-            return Draft.delta(
-                tree, self._reducer, described, self._cast, self._chain, self._against
-            )
+            undecided = _native.StepDraft(tree, self._reducer, list(metadata.items()), self._cast)
+            return undecided.delta(self._chain, self._against)
         return Draft(
             self.format, tree, self._reducer, list(metadata.items()), self._cast, self._chain
         )

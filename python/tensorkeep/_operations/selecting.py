@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tensorkeep._errors import MismatchError, first_few
+from tensorkeep._operations.editing import Filter
 from tensorkeep._operations.editing import Selection as Selection
-from tensorkeep._operations.editing import _Filter
 
 
 class Selector:
     """With no selection, it picks every name."""
 
     def __init__(self, select: Selection | None) -> None:
-        self._filter = None if select is None else _Filter("select", select)
+        self._filter = None if select is None else Filter("select", select)
 
     def among(self, known: Collection[str]) -> Collection[str]:
         return known if self._filter is None else self._filter.among(known)

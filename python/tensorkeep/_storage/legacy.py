@@ -10,7 +10,7 @@ from tensorkeep._native import TypedStorage, UntypedStorage
 
 TYPE_CHECKING = False  # Importing `typing` would double the time to import the package.
 if TYPE_CHECKING:
-    from typing import Any, ClassVar
+    from typing import Any, ClassVar, Self
 
 
 @functools.cache
@@ -46,14 +46,14 @@ class _LegacyStorage(TypedStorage, metaclass=_LegacyStorageMeta):
             cls.dtype = _storage_type_to_dtype_map()[cls.__name__]
             cls.__module__ = "tensorkeep"
 
-    def __new__(cls, *args: Any, wrap_storage: Any = None, **options: Any) -> Any:
+    def __new__(cls, *args: Any, wrap_storage: Any = None, **options: Any) -> Self:
         if cls is _LegacyStorage:
             raise RuntimeError("only the subclasses of _LegacyStorage can be instantiated")
         cls._refuse_dtype_and_device(options)
         storage = TypedStorage(*args, wrap_storage=wrap_storage, dtype=cls.dtype, **options)
         if storage.device.type != "cpu":
             raise RuntimeError(f"{cls.__name__} wraps CPU storages, not {storage.device} ones")
-        return storage
+        return storage  # type: ignore[return-value]
 
     @classmethod
     def _refuse_dtype_and_device(cls, options: dict[str, Any]) -> None:
@@ -63,6 +63,7 @@ class _LegacyStorage(TypedStorage, metaclass=_LegacyStorageMeta):
 
     @classmethod
     def from_buffer(cls, *args: Any, **options: Any) -> TypedStorage:
+        """A copy of a buffer's bytes, as elements of this class's dtype."""
         if len(args) > 4:
             options["dtype"] = args[4]
         cls._refuse_dtype_and_device(options)

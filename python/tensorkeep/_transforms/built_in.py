@@ -81,6 +81,7 @@ class ZStandard(Native):
 
     @staticmethod
     def is_available() -> bool:
+        """Always true, since zstd is built in. torch's class of this name needs a package."""
         return True
 
     @staticmethod

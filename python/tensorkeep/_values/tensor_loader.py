@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from tensorkeep import _native
 from tensorkeep._dtypes import numpy_dtype
@@ -14,7 +14,8 @@ from tensorkeep._values.parts import TensorParts
 from tensorkeep._values.torch_loader import Placement, TorchLoader
 from tensorkeep._values.torch_loader import naming_errors as naming_errors
 
-FRAMEWORKS = ("numpy", "torch", "jax")
+Framework = Literal["numpy", "torch", "jax"]
+FRAMEWORKS = get_args(Framework)
 
 
 def float_dtype(dtype: Any) -> _native.dtype | None:

@@ -2,13 +2,12 @@
 
 use pyo3::prelude::*;
 use tensorkeep_formats::Contents;
+use tensorkeep_formats::output;
 use tensorkeep_formats::sharded::{self, Shard};
 use tensorkeep_formats::table::{self, DraftOptions, FORMATS};
-use tensorkeep_formats::{output, tk};
 use tensorkeep_pickle::Id;
 
 use super::bulk::Progress;
-use super::delta::{Against, options_of};
 use super::error::{detached, unsavable};
 use super::file_object::WriteFunction;
 use super::from_python::collect;
@@ -75,23 +74,6 @@ impl Draft {
         table::draft("safetensors", contents, root, DraftOptions::default())
             .map(Self)
             .map_err(unsavable)
-    }
-
-    /// A `.tk` file that holds how the tree differs from a base.
-    #[staticmethod]
-    fn delta(
-        tree: &Bound<'_, PyAny>,
-        reducer: &Bound<'_, PyAny>,
-        metadata: Vec<(String, String)>,
-        cast: Option<&Bound<'_, PyAny>>,
-        chain: &Chain,
-        against: Against<'_>,
-    ) -> PyResult<Self> {
-        let cast = cast.map(dtype::from_python).transpose()?;
-        let (mut contents, root) = collect_contents(tree, reducer)?;
-        contents.metadata.extend(metadata);
-        let draft = tk::delta::draft(contents, root, cast, chain.0.clone(), options_of(against));
-        Ok(Self(Box::new(draft.map_err(unsavable)?)))
     }
 
     fn save(

@@ -1,4 +1,4 @@
-//! A step's file, of which the writing thread decides whether it is whole or a delta.
+//! A file that can still become either a whole checkpoint or a delta.
 
 use pyo3::prelude::*;
 use tensorkeep_formats::tk::delta::{self, Unmatched};
