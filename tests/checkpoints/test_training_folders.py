@@ -138,9 +138,6 @@ def write_tar(file):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda file: np.savez(file, data=np.ones(2)),
-        lambda file: np.savez_compressed(file, data=np.ones(2)),
-        lambda file: np.save(file, np.ones(2)),
         lambda file: file.write(b"\x1c\0\0\0TFL3" + bytes(50)),
         write_tar,
     ],

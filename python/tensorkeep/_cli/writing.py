@@ -18,6 +18,7 @@ from tensorkeep._errors import printable
 from tensorkeep._operations.conversion import Conversion, Preview
 from tensorkeep._operations.formats import WRITABLE, by_suffix
 from tensorkeep._operations.locations import Path, locate, shown
+from tensorkeep._operations.numpy_files import NumpyFile
 from tensorkeep.transforms import Encrypt, FloatPack
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -98,6 +99,9 @@ def _options_from(
     sources: Sequence[Path], target: Path, *, compress: bool, encrypt: bool, **options: Any
 ) -> dict[str, Any]:
     name = shown(target).lower()
+    if numpy_file := NumpyFile.of(name, options["format"]):
+        # What NumPy cannot hold is then an error, not a torch zip under a misleading name.
+        options["format"] = numpy_file.format
     is_foreign = name.endswith(_FOREIGN_SUFFIXES) or by_suffix(name) not in (None, *WRITABLE)
     if options["format"] is None and is_foreign:
         raise click.UsageError(

@@ -8,9 +8,16 @@ import typing
 from typing import Any
 
 from tensorkeep import _native
-from tensorkeep._pickling import numpy_generators, numpy_types, standard_types, typing_names
+from tensorkeep._pickling import (
+    npy_arrays,
+    numpy_generators,
+    numpy_types,
+    standard_types,
+    typing_names,
+)
 
 MAKERS = standard_types.MAKERS | numpy_types.MAKERS | numpy_generators.MAKERS | typing_names.MAKERS
+MAKERS |= npy_arrays.MAKERS
 FINISHERS = standard_types.FINISHERS | numpy_types.FINISHERS | numpy_generators.FINISHERS
 
 # Helpers that a pickle calls only to reach or create another object.

@@ -41,7 +41,7 @@ def _held_by(value: Any) -> list[Any]:
 def _lacks_trust(record: Opaque) -> bool:
     """Whether `trusted=` would build it. That does not help a sparse or meta tensor."""
     if isinstance(record, TensorParts):
-        return not record._buildable
+        return record.kind == "subclass" and not record._buildable
     return record.args is not None or not built_in_names.is_torch_spelling(record.qualname)
 
 

@@ -1,18 +1,13 @@
 use std::cmp::Reverse;
-use std::collections::HashSet;
 
 use serde_json::{Map, json};
 use tensorkeep_kernels::DType;
 use tensorkeep_pickle::Id;
 
 use super::{DTYPES, METADATA_KEY, MOST_HEADER};
-use crate::error::{invalid, over_limit};
-use crate::output::{Piece, Sequence};
+use crate::error::invalid;
+use crate::output::{Piece, Sequence, check_growth};
 use crate::{Contents, Entry, Metadata, Result, Storage, Tensor};
-
-/// Ties and zero strides are written out in full. This bounds what a small file can turn into.
-const MOST_GROWTH: u64 = 1024;
-const ALWAYS_ALLOWED: u64 = 4 << 30;
 
 /// As [`draft`], for a dict of tensors by name.
 pub fn draft_dict(contents: &Contents, dict: Id, cast: Option<DType>) -> Result<Sequence> {
@@ -60,7 +55,7 @@ fn lay_out(
         offsets[index] = [end, end.saturating_add(tensor.size_as(dtype) as u64)];
         end = offsets[index][1];
     }
-    check_growth(&tensors, end)?;
+    check_growth(tensors.iter().copied())?;
 
     let mut header = Map::new();
     if let Some(metadata) = metadata {
@@ -108,22 +103,4 @@ fn describe(name: &str, tensor: &Tensor, dtype: DType) -> Result<(&'static str, 
             .ok_or_else(|| refuse("is a packed pair with no dimension"))? *= 2;
     }
     Ok((code, shape))
-}
-
-fn check_growth(tensors: &[(&Tensor, DType)], size: u64) -> Result<()> {
-    let mut seen = HashSet::new();
-    let stored = tensors
-        .iter()
-        .map(|(tensor, _)| match tensor.storage().id() {
-            Some(id) if seen.insert(id) => tensor.storage().size().unwrap_or(0),
-            Some(_) => 0,
-            None => tensor.size_as(tensor.dtype()) as u64,
-        });
-    let stored = stored.fold(0, u64::saturating_add);
-    if size > stored.saturating_mul(MOST_GROWTH).max(ALWAYS_ALLOWED) {
-        return Err(over_limit!(
-            "shared views expand {stored} stored bytes into {size}; the limit is {MOST_GROWTH} times"
-        ));
-    }
-    Ok(())
 }

@@ -6,15 +6,7 @@ use tensorkeep_kernels::crc32;
 
 use super::blocks::Blocks;
 use crate::Result;
-
-const ZIP64: u16 = 45;
-const UNKNOWN: u32 = u32::MAX;
-/// The version needed; sizes follow the data; stored; midnight of 1 January 1980.
-const COMMON: [u16; 5] = [ZIP64, 0x0008, 0, 0, 0x0021];
-
-macro_rules! fields {
-    ($($number:expr),+ $(,)?) => { &[$(&$number.to_le_bytes()[..]),+].concat()[..] };
-}
+use crate::zip::headers::{self, EntryHeaders, HAS_DESCRIPTOR, Wide};
 
 pub struct Container<'a> {
     pub blocks: Blocks<'a>,
@@ -38,18 +30,19 @@ impl<'a> Container<'a> {
         }
     }
 
+    fn headers(&self, name: &str, size: u64) -> EntryHeaders {
+        EntryHeaders {
+            name: name.into(),
+            flags: HAS_DESCRIPTOR,
+            offset: self.header_offset,
+            size,
+            wide: Wide::Always,
+        }
+    }
+
     pub fn open_entry(&mut self, name: &str) -> Result<()> {
         self.header_offset = self.blocks.size();
-        self.blocks.append(
-            &[
-                b"PK\x03\x04",
-                COMMON.map(u16::to_le_bytes).as_flattened(),
-                fields![0_u32, UNKNOWN, UNKNOWN, name.len() as u16, 20_u16],
-                name.as_bytes(),
-                fields![1_u16, 16_u16, 0_u64, 0_u64],
-            ]
-            .concat(),
-        )?;
+        self.blocks.append(&self.headers(name, 0).local(0))?;
         self.data_offset = self.blocks.size();
         Ok(())
     }
@@ -67,20 +60,10 @@ impl<'a> Container<'a> {
             std::mem::take(&mut self.crc).finalize(),
             self.blocks.size() - self.data_offset,
         );
-        self.blocks
-            .append(&[b"PK\x07\x08", fields![crc, size, size]].concat())?;
-        self.directory.extend(
-            [
-                b"PK\x01\x02",
-                fields![ZIP64],
-                COMMON.map(u16::to_le_bytes).as_flattened(),
-                fields![crc, UNKNOWN, UNKNOWN, name.len() as u16, 28_u16],
-                fields![0_u16, 0_u16, 0_u16, 0_u32, UNKNOWN],
-                name.as_bytes(),
-                fields![1_u16, 24_u16, size, size, self.header_offset],
-            ]
-            .concat(),
-        );
+        let (entry, crc) = (self.headers(name, size), crc.to_le_bytes());
+        let descriptor = [headers::DESCRIPTOR, &crc, &entry.sizes()].concat();
+        self.blocks.append(&descriptor)?;
+        self.directory.extend(entry.central(0).join(&crc[..]));
         self.count += 1;
         Ok(size)
     }
@@ -92,21 +75,10 @@ impl<'a> Container<'a> {
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        let (start, size, count) = (self.blocks.size(), self.directory.len() as u64, self.count);
+        let start = self.blocks.size();
         self.blocks.append(&self.directory)?;
-        self.blocks.append(
-            &[
-                b"PK\x06\x06",
-                fields![
-                    44_u64, ZIP64, ZIP64, 0_u32, 0_u32, count, count, size, start
-                ],
-                b"PK\x06\x07",
-                fields![0_u32, start + size, 1_u32],
-                b"PK\x05\x06",
-                fields![0_u16, 0_u16, u16::MAX, u16::MAX, UNKNOWN, UNKNOWN, 0_u16],
-            ]
-            .concat(),
-        )?;
+        let ending = headers::ending(self.count, (start, self.blocks.size()), Wide::Always, "");
+        self.blocks.append(&ending)?;
         self.blocks.finish()
     }
 }
