@@ -161,11 +161,12 @@ pub(super) fn record_transit(file: &File, change: i32, processes: &[u32]) -> io:
     })
 }
 
+/// A process that we may not signal is alive too.
 fn is_alive(process: u32) -> bool {
     i32::try_from(process)
         .ok()
         .and_then(Pid::from_raw)
-        .is_some_and(|pid| test_kill_process(pid).is_ok())
+        .is_some_and(|pid| test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
 }
 
 fn remove_if_abandoned(name: &str) -> io::Result<()> {
