@@ -11,7 +11,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # tests/remote/test_bucket_guide.py runs this one, with a server.
 NEEDS_A_BUCKET = ROOT / "docs/guides/buckets.md"
-# A block that is no whole program, such as one that needs a GPU, is fenced as `python fragment`.
+# A block that is no whole program, such as one that needs a GPU, is fenced as `py`.
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -47,7 +47,9 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [name(page) for page in PAGES[1:] if name(page) not in readme] == []
+    # The pages under docs/api get their text from `make docs`.
+    written = [page for page in PAGES[1:] if page.parent.name != "api"]
+    assert [name(page) for page in written if name(page) not in readme] == []
 
 
 def test_the_command_lines_run(tmp_path):

@@ -225,7 +225,7 @@ def test_the_examples_in_the_help_are_valid(command):
 
 
 def test_the_guide_shows_what_a_terminal_does(tmp_path, monkeypatch):
-    guide = (pathlib.Path(__file__).parents[2] / "docs/inspecting.md").read_text()
+    guide = (pathlib.Path(__file__).parents[2] / "docs/guides/inspecting.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], {})
     screens = re.findall(r"```console\n\$ tensorkeep (.*?)\n(.*?)```", guide, re.DOTALL)

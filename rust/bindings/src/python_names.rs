@@ -115,6 +115,7 @@ attributes! {
         RESOLVE = "resolve",
     }
     torch in "torch" {
+        TENSOR = "Tensor",
         UNTYPED_STORAGE = "UntypedStorage",
     }
 }

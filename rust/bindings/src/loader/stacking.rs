@@ -3,9 +3,8 @@
 use pyo3::prelude::*;
 use tensorkeep_kernels::{copy_all, pool};
 
-use crate::once::{Imported, intern};
-
-static TENSOR: Imported = Imported::new("torch", "Tensor");
+use crate::once::intern;
+use crate::python_names::torch::TENSOR;
 
 /// Dense CPU tensors of one dtype and shape, whose bytes are all that there is to their values.
 pub struct Samples<'a, 'py> {
