@@ -41,7 +41,7 @@ def move_bytes(source: torch.Tensor, nbytes: int) -> torch.Tensor:
 def copies(huge_pages: bool) -> Iterator[Race]:
     def race(label: str, ours: Any, theirs: Any, floor: Any, must: float, goal: float) -> Race:
         if huge_pages:
-            peer = Peer("torch, huge pages", theirs, must=0.95, goal=1.4)
+            peer = Peer("torch, huge pages", theirs, must=1, goal=1.4)
         else:
             peer = Peer("torch", theirs, must=must, goal=goal)
         return Race(

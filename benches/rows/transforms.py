@@ -1,14 +1,28 @@
 """FloatPack beside other lossless compressors, and `.tk` files beside torch's."""
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 import tensorkeep as tk
-from harness import MIB, Figure, Peer, Race, gpt2, peak_memory, row, scratch_directory, smollm2
+from harness import (
+    MIB,
+    Figure,
+    Peer,
+    Race,
+    Timed,
+    gpt2,
+    peak_memory,
+    row,
+    scratch_directory,
+    smollm2,
+)
 from tensorkeep.transforms import Encrypt, FloatPack
+
+from .checkpoints import BLOCK, huge_pages, in_parallel, read_floor
 
 
 def weights(path: Path) -> bytes:
@@ -42,6 +56,31 @@ def equal(a, b) -> bool:
     return np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8))
 
 
+def move_bytes(data: bytes, size: int) -> np.ndarray:
+    """Only reads all of `data` and writes `size` bytes of fresh huge pages, on all threads."""
+    source = np.frombuffer(data, np.uint64, len(data) // 8)
+    target = np.frombuffer(huge_pages(size), np.uint64, size // 8)
+
+    def move(at: int) -> None:
+        words = slice(at // 8, (at + BLOCK) // 8)
+        given, room = source[words], target[words]
+        room[: len(given)] = given[: len(room)]
+        room[len(given) :].fill(1)
+        given[len(room) :].max(initial=0)
+
+    in_parallel(move, max(len(data), size))
+    return target
+
+
+def move_floor(data: bytes, size: int) -> Timed:
+    """Times a second move. The first may get pages that a virtual machine has to fetch from its
+    host, and so slow a floor would let any time pass."""
+    move_bytes(data, size)
+    start = time.perf_counter()
+    target = move_bytes(data, size)
+    return Timed(time.perf_counter() - start, target)
+
+
 def compare(model: str, data: bytes, dtype: str, targets: dict) -> Iterator[Race | Figure]:
     all_codecs = codecs(dtype)
     # ZipNN rearranges its input in place, so it works on a copy that is restored before each call.
@@ -73,6 +112,7 @@ def compare(model: str, data: bytes, dtype: str, targets: dict) -> Iterator[Race
             for name, (pack, unpack) in peers.items()
         ],
         same=equal,
+        floor=lambda: move_floor(data, len(packed["ours"])),
         before=restore,
         first_call=True,
         amount=len(data) / 1e9,
@@ -86,6 +126,7 @@ def compare(model: str, data: bytes, dtype: str, targets: dict) -> Iterator[Race
             for name, (_, unpack) in peers.items()
         ],
         same=lambda a, b: equal(a, data) and equal(b, data),
+        floor=lambda: move_floor(packed["ours"], len(data)),
         first_call=True,
         amount=len(data) / 1e9,
         unit="GB",
@@ -96,8 +137,8 @@ def compare(model: str, data: bytes, dtype: str, targets: dict) -> Iterator[Race
 def compress() -> Iterator[Race | Figure]:
     targets = {
         "ratio": {"must": 1.495, "goal": 1.515},
-        "compress": {"must": 3, "goal": 8},
-        "decompress": {"must": 1.5, "goal": 3},
+        "compress": {"must": 5, "goal": 10},
+        "decompress": {"must": 2.5, "goal": 5},
     }
     yield from compare("SmolLM2", weights(smollm2()), "bfloat16", targets)
 
@@ -133,8 +174,9 @@ def tk_file() -> Iterator[Race | Figure]:
         yield Race(
             "Load SmolLM2 compressed and encrypted",
             ours=load,
-            peers=[Peer("torch.load, plain", lambda: torch.load(theirs))],
+            peers=[Peer("torch.load, plain", lambda: torch.load(theirs), must=1.2, goal=2)],
             same=same,
+            floor=lambda: read_floor(ours),
             first_call=True,
         )
 
