@@ -164,14 +164,17 @@ impl SmallItem {
     }
 }
 
+/// An item's zip, and the number of its bytes that are still to be read.
+type CutItem = (Arc<[u8]>, usize);
+
 /// Small items side by side. Their bytes are worked out as they are read.
 pub(super) struct SmallItems {
     items: Vec<SmallItem>,
     ranges: Vec<Range<u64>>,
     pass: Pass,
-    /// The items that reads have cut in two, each with the number of its bytes still to be read.
+    /// The items that reads have cut in two, by their position.
     /// A tensor may change meanwhile, and its CRC must fit the values that were written.
-    cut: Mutex<HashMap<usize, (Arc<[u8]>, usize)>>,
+    cut: Mutex<HashMap<usize, CutItem>>,
     /// The first failure, kept here since the record around this source would take the blame.
     failure: Mutex<Option<Error>>,
 }
