@@ -93,8 +93,8 @@ def open_many() -> Iterator[Race | Figure]:
         lightning = Peer(
             "Lightning",
             lambda: {k: t.shape for k, t in _lazy_load(small).items()},
-            must=10,
-            goal=30,
+            must=15,
+            goal=50,
         )
         yield Race(
             "open a torch zip of 10,000 tensors",

@@ -138,6 +138,9 @@ impl Checkpoint {
 
     /// The rows of the table that the tree refers to, in order.
     pub fn leaves(&self) -> Vec<usize> {
+        if self.contents.entries.is_empty() {
+            return Vec::new();
+        }
         let graph = &self.contents.graph;
         let (mut seen, mut pending, mut rows) =
             (vec![false; graph.len()], vec![self.root], Vec::new());

@@ -3,7 +3,6 @@
 use std::os::fd::{BorrowedFd, RawFd};
 
 use pyo3::exceptions::PyValueError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyType};
 use tensorkeep_formats::source::{FileSource, Span};
@@ -13,7 +12,7 @@ use super::bulk::Progress;
 use super::error::{detached, to_python};
 use super::file_object::ReadFunction;
 use super::location::Location;
-use super::to_python::build;
+use super::to_python::{build, untracked};
 use super::view::TensorView;
 use crate::memory::borrow_bytes;
 use crate::python_names::lazy_tensor;
@@ -28,16 +27,6 @@ pub struct OpenedFile {
 
 /// Bytes with and without checksums, and the error of each damaged storage.
 type Verdict = (u64, u64, Vec<(u64, PyErr)>);
-
-fn untracked(object: Bound<'_, PyAny>) -> Bound<'_, PyAny> {
-    // SAFETY: the object is alive, and only one that the collector tracks is taken from it.
-    unsafe {
-        if ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 {
-            ffi::PyObject_GC_UnTrack(object.as_ptr().cast());
-        }
-    }
-    object
-}
 
 impl OpenedFile {
     pub(super) fn open(
