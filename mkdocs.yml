@@ -30,11 +30,14 @@ plugins:
         python:
           paths: [python]
           options:
+            # The extension module is described by its stub.
+            allow_inspection: false
             filters: ["!^_"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
