@@ -258,8 +258,9 @@ def test_files_without_sharded_tensors_stay_apart(tmp_path):
     assert list(tk.verify(tmp_path).checked) == ["rank0.pt", "rank2.pt"]
 
 
-@pytest.mark.filterwarnings("ignore::tensorkeep.UntrustedWarning")
 def test_one_file_opens_as_it_was_saved(made, tmp_path):
     shutil.copy(made / "fsdp2" / name_of(1), tmp_path)
     for source in (made / "fsdp2" / name_of(1), tmp_path):
-        assert isinstance(load(source)["0.weight"], tk.TensorParts)
+        with pytest.warns(tk.UntrustedWarning, match="DTensor"):
+            state = load(source)
+        assert isinstance(state["0.weight"], tk.TensorParts)
