@@ -82,3 +82,11 @@ def test_corpus(path, case, tmp_path):
         assert_meets(tmp_path / "resaved.pt", case)
         tk.convert(path, tmp_path / "converted.pt")
         assert_meets(tmp_path / "converted.pt", case)
+
+
+def test_a_wrapper_subclass_loads_without_torch(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    torch.save({"w": TwoTensor(torch.ones(2), torch.zeros(2))}, tmp_path / "a.pt")
+    code = "print(tk.load(sys.argv[1])['w'].parts['a'])"
+    assert run_python(code, tmp_path / "a.pt") == "[1. 1.]\n"

@@ -41,10 +41,12 @@ class Wrapper(NamedTuple):
     @property
     def trusted_class(self) -> Any:
         """A class only gets past the builder as itself if the caller trusts it."""
+        cls = self.args[0] if self.function == RETYPE else None
+        if not isinstance(cls, type):
+            return None
         import torch
 
-        cls = self.args[0] if self.function == RETYPE else None
-        return cls if isinstance(cls, type) and issubclass(cls, torch.Tensor) else None
+        return cls if issubclass(cls, torch.Tensor) else None
 
     def apply(self, tensor: Any) -> Any:
         """Wraps a torch tensor. A subclass that is not trusted gives a plain tensor."""
