@@ -12,6 +12,8 @@ use super::wanted::read_ahead_of_records;
 use crate::{Error, ErrorKind, Result, schedule};
 
 const BLOCK: u64 = 512 << 10;
+/// A record's adjacent pieces are merged only once it has so many.
+const FEW_PIECES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verify {
@@ -65,7 +67,7 @@ impl Pass {
             touched.bytes_read += len;
             // Past this many, the pieces are tiny, and reading again beats keeping track of them.
             if crc.is_some() && (touched.pieces.len() as u64) < 1024 + record.size() / 16384 {
-                touched.pieces.push(Piece { offset, len, crc });
+                touched.add(Piece { offset, len, crc });
             }
         });
         Ok(())
@@ -240,7 +242,37 @@ fn check_partial_blocks(touched: &[Touched]) -> Result<()> {
     )
 }
 
+impl Piece {
+    fn hasher(&self) -> Hasher {
+        Hasher::new_with_initial_len(self.crc.unwrap_or_default(), self.len)
+    }
+
+    /// Takes in `later` if that lies within this piece or right after it. Both must have been read.
+    fn absorb(&mut self, later: &Self) -> bool {
+        let end = self.offset + self.len;
+        if later.offset != end {
+            return later.offset + later.len <= end;
+        }
+        let mut both = self.hasher();
+        both.combine(&later.hasher());
+        (self.len, self.crc) = (self.len + later.len, Some(both.finalize()));
+        true
+    }
+}
+
 impl Touched {
+    /// Merges adjacent pieces before the list grows, so that its size follows the number of gaps.
+    fn add(&mut self, piece: Piece) {
+        let pieces = &mut self.pieces;
+        if pieces.len() >= FEW_PIECES && pieces.len() == pieces.capacity() {
+            pieces.sort_unstable_by_key(|piece| piece.offset);
+            pieces.dedup_by(|later, kept| kept.absorb(later));
+            // Leaves room enough that sorting stays rare when little could be merged.
+            pieces.reserve(pieces.len());
+        }
+        pieces.push(piece);
+    }
+
     /// Makes the pieces cover the record exactly: drops overlaps, and adds unread pieces in the gaps.
     fn tile(&mut self) {
         self.pieces.sort_unstable_by_key(|piece| piece.offset);
@@ -270,10 +302,7 @@ impl Touched {
     fn check(&self) -> Result<()> {
         let mut whole = Hasher::new();
         for piece in &self.pieces {
-            whole.combine(&Hasher::new_with_initial_len(
-                piece.crc.unwrap_or_default(),
-                piece.len,
-            ));
+            whole.combine(&piece.hasher());
         }
         self.record.check(whole.finalize())
     }
