@@ -300,3 +300,30 @@ def test_memory_is_bounded_at_any_size_and_count_without_torch(tmp_path, kind):
     """
     assert int(run_python(program, source, count)) < 128 * MIB
     source.unlink()
+
+
+@pytest.mark.parametrize(
+    "names", [["base.pt", "tuned.pt"], ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt"]]
+)
+def test_a_forgotten_target_costs_no_source(tmp_path, names):
+    paths = [str(tmp_path / name) for name in names]
+    for value, path in enumerate(paths):
+        tk.save({"w": np.full(2, value, "f4")}, path, durable=False)
+    assert "name the target last" in CliRunner().invoke(tensorkeep, ["average", *paths]).stderr
+    assert tk.load(paths[-1])["w"][0] == len(paths) - 1
+
+
+@pytest.mark.parametrize(
+    ("codes", "dtype", "scales"),
+    [
+        ("qweight", "i4", "scales"),
+        ("weight", "i1", "weight_scale"),
+        ("weight", "u1", "weight.absmax"),
+    ],
+)
+def test_weights_that_are_codes_beside_scales_get_a_warning(tmp_path, codes, dtype, scales):
+    state = {f"fc.{codes}": np.ones((2, 2), dtype), f"fc.{scales}": np.ones(2, "f4")}
+    state |= {"fc.index": np.ones((2, 2), "i4"), "other.weight": np.ones((2, 2), "i1")}
+    tk.save(state, source := tmp_path / "a.safetensors", durable=False)
+    with pytest.warns(UserWarning, match=f"codes and scales: 'fc.{codes}'$"):
+        tk.average([source, source], tmp_path / "mean.pt", durable=False)

@@ -177,3 +177,8 @@ def test_a_dry_run_finds_what_the_target_cannot_hold(target):
 @pytest.mark.parametrize("name", ["convert", "average"])
 def test_the_help_has_examples(name):
     assert f"  tensorkeep {name} " in command(name, "--help").stdout.partition("Examples:")[2]
+
+
+def test_an_empty_pattern_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="adds a prefix"):
+        tk.convert(tmp_path / "a.pt", tmp_path / "b.pt", rename={"": "model."})

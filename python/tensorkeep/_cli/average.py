@@ -34,19 +34,25 @@ def average(source: tuple[Path, ...], target: Path, weights: str | None, **flags
     Floating-point tensors are averaged, and all else comes from the last SOURCE. Their names and
     shapes must agree. The other options are those of `convert`.
     """
-    if _continues_series(source[-1], target):
+    if _looks_like_a_source(target, source) and locate(target).kind() is not None:
         raise click.UsageError(
-            f"{shown(target)} exists and is named like the sources, so it is not replaced; "
+            f"{shown(target)} exists and looks like one more source, so it is not replaced; "
             "name the target last"
         )
     make = functools.partial(Average, weights=None if weights is None else _numbers(weights))
     write(make, "averaging", source, target, {"sources": list(map(shown, source))}, **flags)
 
 
-def _continues_series(source: Path, target: Path) -> bool:
-    """`average step-*.pt`, with the target forgotten, must not overwrite the last step."""
-    first, second = (re.sub(r"[0-9]+", "0", shown(path)) for path in (source, target))
-    return first == second and shown(source) != shown(target) and locate(target).kind() is not None
+def _looks_like_a_source(target: Path, sources: tuple[Path, ...]) -> bool:
+    """`average a.pt b.pt` and `average step-*.pt` lack a target, and must overwrite nothing."""
+    name, others = shown(target), list(map(shown, sources))
+    series = {re.sub(r"[0-9]+", "0", other) for other in others}
+    # Lightning and Ultralytics keep `last.ckpt` or `last.pt` among the steps, where it sorts last.
+    place = locate(target)
+    is_beside = str(place.parent) == str(locate(sources[-1]).parent)
+    is_last_step = is_beside and bool(re.fullmatch(r"last(-v[0-9]+)?\.\w+", place.name))
+    is_alike = len(others) == 1 or is_last_step or re.sub(r"[0-9]+", "0", name) in series
+    return is_alike and name not in others
 
 
 def _numbers(text: str) -> list[float]:

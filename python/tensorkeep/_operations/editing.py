@@ -95,6 +95,8 @@ class _Renamer:
             pattern.sub(rule[1], "")
         except (re.error, IndexError) as error:
             raise ValueError(f"cannot rename {rule[0]!r} to {rule[1]!r}: {error}") from None
+        if not pattern.pattern:
+            raise ValueError("an empty pattern matches between all letters; '^' adds a prefix")
         return pattern, rule[1]
 
     def __call__(self, old: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,6 +19,8 @@ from tensorkeep._values.trees import replace_members
 
 _AVERAGED = ("floating-point", "complex")
 _ENCODED = "sparse or packed"
+# The names that quantizers give to scales, after that of the module.
+_SCALE = re.compile(r"(.*)\.(?:scales|weight_scale(?:_inv)?|weight\.absmax|SCB)")
 
 
 def _kind_of(tensor: Any) -> str:
@@ -35,6 +38,22 @@ def _kind_of_dtype(dtype: _native.dtype, is_dense: bool) -> str:
     if not is_dense or not flat.has_casts(dtype):
         return _ENCODED
     return "complex" if dtype.is_complex else "floating-point"
+
+
+def _codes_beside_scales(tensors: dict[str, Any]) -> list[str]:
+    """The integer or float8 matrices in modules that also have scales, as in GPTQ or FP8 models."""
+    scaled = {found[1] for name in tensors if (found := _SCALE.fullmatch(name))}
+    beside = ((name, tensors[name]) for name in tensors if name.rpartition(".")[0] in scaled)
+    return [
+        name
+        for name, tensor in beside
+        if "weight" in name.rpartition(".")[2]
+        and (view := flat.dense_view(tensor))
+        and len(view.shape) > 1
+        and (
+            view.dtype.itemsize == 1 or not (view.dtype.is_floating_point or view.dtype.is_complex)
+        )
+    ]
 
 
 class Means:
@@ -64,6 +83,9 @@ class Means:
         if quantized := [repr(name) for name, it in tensors.items() if not flat.dense_view(it)]:
             listed = printable(first_few(quantized, ", "))
             warn(f"quantized tensors are not averaged, but taken from the last source: {listed}")
+        if codes := [*map(repr, _codes_beside_scales(tensors))]:
+            listed = printable(first_few(codes, ", "))
+            warn(f"the mean of quantized weights is not that of their codes and scales: {listed}")
 
     def add_source(self, tensors: dict[str, Any]) -> None:
         faults = [f"{name!r} is missing" for name in self._last if name not in tensors]

@@ -93,7 +93,8 @@ def require_views(values: dict[str, Any], holder: str) -> dict[str, TensorView]:
         if (view := dense_view(value)) is None:
             kind = value.qualname if isinstance(value, Opaque) else type(value).__name__
             advice = (
-                "it is a sparse, quantized, nested or wrapper tensor; leave it out with --select"
+                "it is a sparse, quantized, nested or wrapper tensor; "
+                "leave it out with --exclude or --select"
                 if is_composite(value)
                 else f"it is a {kind}, not a tensor; `convert` gets past such values with "
                 "--select or --drop-non-tensors (select= or drop_non_tensors=True)"
