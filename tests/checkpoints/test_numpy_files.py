@@ -266,3 +266,9 @@ def test_a_folder_passes_over_numpy_files(tmp_path):
     tk.save({"w": RAMP}, tmp_path / "weights.pt")
     np.savez(tmp_path / "stats.npz", mean=RAMP)
     assert list(tk.load(tmp_path)) == ["w"] and tk.verify(tmp_path).tensors == 1
+
+
+def test_a_name_that_is_not_utf8_needs_a_torch_zip(tmp_path):
+    with pytest.warns(UserWarning, match="cannot hold the name"):
+        tk.save({"\udc80": RAMP}, tmp_path / "a.npz")
+    assert list(tk.load(tmp_path / "a.npz")) == ["\udc80"]

@@ -23,11 +23,13 @@ def by_suffix(name: str, among: tuple[str, ...] = _OTHERS) -> str | None:
     return next((key for key in among if name.endswith(tuple(FORMATS[key].suffixes))), None)
 
 
+def is_utf8(value: Any) -> bool:
+    """Whether it is a string that UTF-8 can encode, which one with a lone surrogate is not."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+
+
 def text_metadata(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Metadata as the writable formats hold it: a GGUF file's numbers and lists become JSON."""
     import json
 
-    def is_text(value: Any) -> bool:
-        return isinstance(value, str) and value.encode(errors="replace").decode() == value
-
-    return {key: value if is_text(value) else json.dumps(value) for key, value in metadata.items()}
+    return {key: value if is_utf8(value) else json.dumps(value) for key, value in metadata.items()}

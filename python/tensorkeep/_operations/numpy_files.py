@@ -12,7 +12,7 @@ from tensorkeep._dtypes import numpy_dtype
 from tensorkeep._errors import UnsavableValueError, printable, warn
 from tensorkeep._frameworks import views
 from tensorkeep._native import Draft, TensorView
-from tensorkeep._operations.formats import NUMPY_FORMATS, by_suffix
+from tensorkeep._operations.formats import NUMPY_FORMATS, by_suffix, is_utf8
 from tensorkeep._pickling.reducer import Reducer
 from tensorkeep._values import contents, flat, names
 from tensorkeep._values.lazy import LazyTensor
@@ -68,6 +68,8 @@ class NumpyFile(NamedTuple):
 
     def _array(self, name: str, value: Any) -> TensorView | _RawArray | None:
         """None for a value that only the outline holds."""
+        if not is_utf8(name):
+            raise UnsavableValueError(f"{self.format} cannot hold the name {name!r}")
         if _is_plain(value):
             return _plain_as_array(value)
         view = flat.dense_view(value)
@@ -75,6 +77,7 @@ class NumpyFile(NamedTuple):
             if (raw := _raw_array(value)) is not None:
                 return raw
             kind = value.qualname if isinstance(value, Opaque) else type(value).__name__
+            kind = "sparse, quantized or nested tensor" if flat.is_composite(value) else kind
             fault = f"has the dtype {value.dtype}" if kind == "ndarray" else f"is a {kind}"
         elif not view.has_data:
             fault = "is a meta tensor"
