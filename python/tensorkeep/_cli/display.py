@@ -1,4 +1,4 @@
-"""Progress bars, failures and JSON."""
+"""Progress bars, warnings, failures and JSON."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
-from tensorkeep._errors import CheckpointError, CorruptCheckpointError
+from tensorkeep._errors import CheckpointError, CorruptCheckpointError, printable
 from tensorkeep._native import Progress
 from tensorkeep._operations.wording import size as size
 
@@ -41,6 +42,16 @@ def progress_bar(label: str) -> Iterator[Progress]:
     with Bar(label, *columns, console=console.Console(stderr=True), transient=True) as bar:
         bar.add_task(label, total=None)
         yield counter
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    def show(message: object, *_: object) -> None:
+        click.echo(f"tensorkeep: warning: {printable(str(message))}", err=True)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def describe_failure(error: object) -> dict[str, Any]:

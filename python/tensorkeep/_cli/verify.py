@@ -10,7 +10,14 @@ from typing import Any
 import click
 
 import tensorkeep as tk
-from tensorkeep._cli.display import FAILURE, FAILURES, describe_failure, echo_json, progress_bar
+from tensorkeep._cli.display import (
+    FAILURE,
+    FAILURES,
+    describe_failure,
+    echo_json,
+    progress_bar,
+    warnings_as_lines,
+)
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.options import json_option, moved_base_option
 from tensorkeep._cli.storage import storage_options
@@ -53,7 +60,7 @@ def verify(source: tuple[Path, ...], as_json: bool, **options: Any) -> int:
 def _check(source: Path, /, *, as_json: bool, finite: bool, **options: Any) -> dict[str, Any]:
     """Prints the result unless it is wanted as JSON, and gives what that would say."""
     try:
-        with progress_bar("verifying") as progress:
+        with warnings_as_lines(), progress_bar("verifying") as progress:
             report = tk.verify(source, finite=finite, _progress=progress, **options)
     except tk.CorruptCheckpointError as error:
         for name, cause in () if as_json else error.damaged.items():

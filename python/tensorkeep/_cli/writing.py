@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 import tensorkeep as tk
-from tensorkeep._cli.display import echo_json, progress_bar, size
+from tensorkeep._cli.display import echo_json, progress_bar, size, warnings_as_lines
 from tensorkeep._cli.keys import key_options
 from tensorkeep._cli.options import MOVED_BASE, json_option
 from tensorkeep._errors import printable
@@ -79,7 +77,7 @@ def write(
     options = _options_from(sources, target, **flags)
     facts = facts | {"target": shown(target)}
     started = time.perf_counter()
-    with _warnings_as_lines():
+    with warnings_as_lines():
         conversion = make(sources, target, **options)
         if dry_run:
             return _show(conversion.preview(), facts, as_json)
@@ -134,16 +132,6 @@ def _needs_key(source: Path, base: Path | None) -> bool:
     except tk.DecryptionKeyError:
         return True
     return False
-
-
-@contextlib.contextmanager
-def _warnings_as_lines() -> Iterator[None]:
-    def show(message: object, *_: object) -> None:
-        click.echo(f"tensorkeep: warning: {printable(str(message))}", err=True)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
 
 
 def _show(preview: Preview, facts: dict[str, Any], as_json: bool) -> None:

@@ -108,7 +108,7 @@ class Conversion:
 
     def run(self, progress: Progress | None = None) -> None:
         with self._open(-1) as checkpoint, self._naming_errors():
-            folder = self._folder()
+            folder = self._folder(checkpoint)
             saver = self._saver(checkpoint, folder, progress)
             tree = self._draft(checkpoint, saver, lists_tensors=False).tree
             if folder is None:
@@ -120,7 +120,7 @@ class Conversion:
     def preview(self) -> Preview:
         """Makes every check that needs no tensor's values, and writes nothing."""
         with self._open(-1) as checkpoint:
-            folder = self._folder()
+            folder = self._folder(checkpoint)
             saver = self._saver(checkpoint, folder, None)
             tree, tensors, new_names = self._draft(checkpoint, saver, lists_tensors=True)
             saver.check(tree)
@@ -148,12 +148,13 @@ class Conversion:
     def _change_values(self, tensors: dict[str, Any]) -> None:
         """A conversion keeps them."""
 
-    def _folder(self) -> ModelFolder | None:
+    def _folder(self, checkpoint: Checkpoint) -> ModelFolder | None:
         if not is_path(self._target) or self._format_in_folder == "dcp":
             return None
         if not model_folders.is_folder(target := locate(self._target), self._is_sharded):
             return None
-        return ModelFolder(self._sources[-1][0], target, self._format_in_folder, self._cast)
+        source = self._sources[-1][0]
+        return ModelFolder(source, checkpoint.format, target, self._format_in_folder, self._cast)
 
     def _saver(
         self, checkpoint: Checkpoint, folder: ModelFolder | None, progress: Progress | None

@@ -17,13 +17,16 @@ from tensorkeep._operations.locations import is_path, locate
 
 _CONFIG = "config.json"
 _CONFIGS = (_CONFIG, "adapter_config.json")
+# verl keeps the config and the tokenizer there, beside the ranks' files.
+_CONFIG_SUBFOLDER = "huggingface"
 # The weights' names that transformers, PEFT and diffusers look for, without their suffixes.
 _OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")
 _USUAL_STEMS = ("model.", "pytorch_model.")
 # The weights in other formats, which would not have the edits, and the state of a trainer.
 _LEFT_BEHIND = re.compile(
-    r".*\.(index\.json|h5|keras|msgpack|onnx|onnx_data|ot|gguf|tflite|pkl|distcp|tar|zip|gz)"
-    r"|trainer_state\.json|tensorkeep\.json|events\.out\..*"
+    r".*\.(index\.json|h5|keras|msgpack|onnx|onnx_data|ot|gguf|tflite|pkl|distcp|tar|zip|gz|nemo)"
+    r"|(model|weights)\.np[yz]|trainer_state\.json|tensorkeep\.json|events\.out\..*"
+    r"|latest|zero_to_fp32\.py"
 )
 # Further chat templates, and the numbered modules of sentence-transformers.
 _COPIED_FOLDERS = re.compile(r"additional_chat_templates|[0-9]+_[A-Z]\w*")
@@ -43,18 +46,26 @@ class ModelFolder:
     """Where the weights go in `target`, and which of the source's other files go with them."""
 
     def __init__(
-        self, source: Source, target: Location, format: str, cast: _native.dtype | None
+        self,
+        source: Source,
+        source_format: str,
+        target: Location,
+        format: str,
+        cast: _native.dtype | None,
     ) -> None:
         self._target = target
         # By their paths in the folder. The config is last, since a folder without it is no model.
         self.companions: dict[str, Location | bytes] = {}
-        folder = locate(source) if is_path(source) else None
-        names = folder.names() if folder and folder.kind() == "folder" else []
-        is_model = any(config in names for config in _CONFIGS)
-        self.file = target / _name_of_weights(names if is_model else [], format)
+        folder, names = _folder_with_config(locate(source)) if is_path(source) else (None, [])
+        self.file = target / _name_of_weights(names, format)
         _native.check_not_shadowed(target, self.file.name + shards.INDEX_SUFFIX)
-        if folder and is_model:
+        if folder:
+            # A folder that opens as an `.npz` has no other, so that one is the old weights.
+            names = [
+                name for name in names if not (source_format == "npz" and name.endswith(".npz"))
+            ]
             self.companions.update(_companions(folder, sorted(names, key=_CONFIGS.__contains__)))
+            self.companions.pop(self.file.name, None)
             if _CONFIG in self.companions and cast and cast.name in _MODEL_DTYPES:
                 self.companions[_CONFIG] = _config_with_dtype(folder / _CONFIG, cast.name)
 
@@ -89,6 +100,16 @@ def _filling(target: Location) -> Iterator[Location]:
         new.commit([])
     finally:
         new.abandon()
+
+
+def _folder_with_config(source: Location) -> tuple[Location | None, list[str]]:
+    """The folder that has a model's config, and the names in it."""
+    names = source.names() if source.kind() == "folder" else []
+    if any(config in names for config in _CONFIGS):
+        return source, names
+    if _CONFIG_SUBFOLDER in names:
+        return _folder_with_config(source / _CONFIG_SUBFOLDER)
+    return None, []
 
 
 def _name_of_weights(names: list[str], format: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from tensorkeep._pickling.trust import Trusted
 from tensorkeep._values import contents, names
 from tensorkeep._values.lazy import LazyTensor
 from tensorkeep.metrics._library import report_if_checksum
+
+_RANK = re.compile(r"(rank|shard)[-_=.]*[0-9]", re.IGNORECASE)
 
 
 class NonFiniteError(CorruptCheckpointError):
@@ -130,6 +133,8 @@ def _verify_folder(
             else:
                 skipped[name] = cause
                 warn(printable(f"verify did not check {path}: {cause}"))
+    if not damaged:
+        damaged = _sets_that_lack_a_rank(members)
     if damaged:
         raise _joined(damaged, members[0].name if members[0].standing == "main" else None)
     if not checked:
@@ -140,6 +145,25 @@ def _verify_folder(
     report = FolderReport(formats[0], *map(sum, counts))
     report.checked, report.skipped = checked, skipped
     return report
+
+
+def _sets_that_lack_a_rank(members: list[Member]) -> dict[str, CorruptCheckpointError]:
+    """A subfolder's files are checked one by one, which does not show whether they fit together."""
+    places = ((name.rpartition("/"), path) for name, path, _ in members)
+    subfolders = {under: path.parent for (under, _, file), path in places if _RANK.search(file)}
+    subfolders.pop("", None)
+    incomplete = {}
+    for name, path in subfolders.items():
+        try:
+            Checkpoint(path).close()
+        except CorruptCheckpointError as error:
+            if "the file of rank" in error.cause:
+                incomplete[name] = error
+            else:
+                warn(printable(f"the files in {path} do not open as one: {error.cause}"))
+        except (CheckpointError, OSError):
+            continue
+    return incomplete
 
 
 def _joined(errors: dict[str, CorruptCheckpointError], main: str | None) -> CorruptCheckpointError:

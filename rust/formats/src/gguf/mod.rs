@@ -8,3 +8,4 @@ mod split;
 mod types;
 
 pub(crate) use reader::{matches, read};
+pub(crate) use split::starts_model;

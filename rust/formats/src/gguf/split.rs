@@ -8,6 +8,18 @@ use crate::source::{Folder, Span};
 /// The names have five digits.
 const MOST_FILES: i64 = 99_999;
 
+/// Whether the name is that of a GGUF file, and not of a later file of a split model.
+pub fn starts_model(name: &str) -> bool {
+    let Some(stem) = name.strip_suffix(".gguf") else {
+        return false;
+    };
+    let place = stem.rsplit_once("-of-").and_then(|(start, _)| {
+        let (_, digits) = start.rsplit_once('-')?;
+        digits.parse::<u32>().ok()
+    });
+    place.is_none_or(|place| place == 1)
+}
+
 fn number(header: &Header, key: &str) -> Option<i64> {
     let graph = &header.metadata.graph;
     graph.int(graph.get(header.metadata.table, key)?)

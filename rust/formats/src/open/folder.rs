@@ -10,7 +10,8 @@ use crate::error::unsupported;
 use crate::source::Folder;
 use crate::table::has_known_suffix;
 use crate::{
-    Checkpoint, Contents, Error, ErrorKind, Result, dcp, ranks, safetensors, sharded, torch, zero,
+    Checkpoint, Contents, Error, ErrorKind, Result, dcp, gguf, ranks, safetensors, sharded, torch,
+    zero,
 };
 
 /// In the order in which `transformers` prefers them.
@@ -77,7 +78,14 @@ pub fn main_file(folder: &Folder, names: &[String]) -> Result<String> {
     if let [only] = candidates[..] {
         return Ok(only.into());
     }
-    only_adapter(folder, names, &candidates)?.ok_or_else(|| match candidates[..] {
+    if let Some(adapter) = only_adapter(folder, names, &candidates)? {
+        return Ok(adapter);
+    }
+    if candidates.is_empty() && !is_saving && !folder.has(zero::LATEST)? {
+        candidates = last_resorts(folder)?;
+    }
+    Err(match candidates[..] {
+        [only] => return Ok(only.into()),
         [] if is_saving => {
             let cause =
                 "the folder holds no checkpoint yet: its save has not finished, or was stopped";
@@ -90,6 +98,21 @@ pub fn main_file(folder: &Folder, names: &[String]) -> Result<String> {
             &candidates[..candidates.len().min(8)]
         ),
     })
+}
+
+/// The files that count in a folder with no other checkpoint: GGUF models, each by its first file,
+/// or else `.npz` files. Beside subfolders, as in a run's folder, those are more likely to be data.
+fn last_resorts(folder: &Folder) -> Result<Vec<&str>> {
+    let entries = folder.entries()?.iter();
+    let (subfolders, files): (Vec<_>, Vec<_>) = entries
+        .filter(|entry| !entry.name.starts_with('.'))
+        .partition(|entry| entry.kind == Kind::Folder);
+    let names = || files.iter().map(|file| file.name.as_str());
+    let models: Vec<_> = names().filter(|name| gguf::starts_model(name)).collect();
+    if models.is_empty() && subfolders.is_empty() {
+        return Ok(names().filter(|name| name.ends_with(".npz")).collect());
+    }
+    Ok(models)
 }
 
 /// The checkpoint that the files of several ranks make, with their relative paths. A folder stands

@@ -6,6 +6,7 @@ mod names;
 mod states;
 mod weights;
 
+pub(crate) use self::names::LATEST;
 use self::names::{Names, refusal};
 use self::states::{ModelState, OptimizerState};
 use crate::error::{corrupt, unsupported};

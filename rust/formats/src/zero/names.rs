@@ -4,7 +4,7 @@ use crate::Result;
 use crate::error::{corrupt, unsupported};
 use crate::source::Folder;
 
-const LATEST: &str = "latest";
+pub const LATEST: &str = "latest";
 const LONGEST_TAG: u64 = 1024;
 const MODEL_SUFFIX: &str = "_mp_rank_00_model_states.pt";
 const OPTIMIZER_SUFFIX: &str = "_mp_rank_00_optim_states.pt";
@@ -31,7 +31,11 @@ pub fn latest_tag(folder: &mut Folder) -> Result<Option<String>> {
         return Ok(None);
     }
     let text = String::from_utf8(folder.open(LATEST)?.read_prefix(LONGEST_TAG)?);
-    let tag = text.as_deref().unwrap_or_default().trim();
+    // People edit this file to go back a step. An editor may add a byte order mark, and a shell's
+    // completion a slash.
+    let text = text.as_deref().unwrap_or_default();
+    let tag = text.trim_start_matches('\u{feff}').trim();
+    let tag = tag.trim_start_matches("./").trim_end_matches('/');
     let is_inside = |part| !matches!(part, "" | "." | "..");
     Ok((tag.split('/').all(is_inside) && !tag.contains(char::is_control)).then(|| tag.into()))
 }
