@@ -143,6 +143,7 @@ def test_a_write_on_the_device_does_not_reach_an_overlapping_save(may_copy, tmp_
         future = checkpoints.save(1, state)
         assert torch._C._is_cow_tensor(state["large"])
         state["large"].data.zero_()
+        torch._foreach_mul_([state["medium"]], 2)
         may_copy.set()
         assert_holds(future.result(), values())
 

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import os
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 import tensorkeep as tk
+from tensorkeep._training import list_write_guard
 from tensorkeep._training.copier import Copier
 from tensorkeep.transforms import Lz4
 
@@ -297,6 +299,70 @@ def test_an_optimizer_outside_the_state_waits_after_its_closure(checkpoints, pau
             assert optimizer.step(closure) if call == "closure" else optimizer.step(closure=closure)
     assert (held, address(weight)) == ([True], before)
     assert_same([saved(checkpoints)["model"]["weight"], weight.data], [values(), values() - 1])
+
+
+def test_an_optimizer_gets_a_callable_that_is_no_closure_as_it_is(checkpoints, paused):
+    class OfModel(torch.optim.SGD):
+        def step(self, model):
+            model[0].weight.data.zero_()
+
+    model = nn.Sequential(holder(nn.Parameter(values())))
+    before = address(model[0].weight)
+    with paused():
+        checkpoints.save(1, {"model": model})
+        OfModel(model.parameters()).step(model)
+    assert address(model[0].weight) == before
+    assert_same(saved(checkpoints)["model"]["0.weight"], values())
+
+
+def test_a_compiled_optimizer_waits_and_the_wait_is_not_traced(checkpoints, paused):
+    weight = nn.Parameter(values())
+    weight.grad, optimizer = torch.ones(COUNT), torch.optim.SGD([weight], 1)
+    step, before = torch.compile(optimizer.step, backend="eager"), address(weight)
+    with paused(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        checkpoints.save(1, {"weight": weight})
+        step()
+    assert not [it for it in caught if "tensorkeep" in str(it.message)]
+    assert address(weight) == before
+    assert_same([saved(checkpoints)["weight"].data, weight.data], [values(), values() - 1])
+
+
+LIST_WRITES = {
+    "average": lambda ts: torch._foreach_lerp_(ts, [torch.ones(COUNT)], 0.1),
+    "number": lambda ts: torch._foreach_mul_(ts, 0.3),
+    "numbers": lambda ts: torch._foreach_div_(ts, [3]),
+    "tensor": lambda ts: torch._foreach_mul_(ts, torch.tensor(0.3)),
+    "keyword": lambda ts: torch._foreach_add_(ts, [values()], alpha=0.1),
+    "copy": lambda ts: torch.ops.aten._foreach_copy_(ts, [torch.ones(COUNT)]),
+    "momentum": lambda ts: torch._fused_sgd_(
+        [values()],
+        [values()],
+        ts,
+        **dict.fromkeys(["weight_decay", "momentum", "lr", "dampening"], 0.1),
+        **dict.fromkeys(["nesterov", "maximize", "is_first_step"], False),
+    ),
+}
+
+
+@pytest.mark.parametrize("write", LIST_WRITES)
+def test_a_write_to_a_list_of_gpu_tensors_waits(checkpoints, paused, monkeypatch, write):
+    """Only CUDA's kernels need that, but the wait is the same on any device."""
+    monkeypatch.setattr(list_write_guard, "is_needed_for", lambda _: True)
+    LIST_WRITES[write]([expected := values()])
+    weight, other = values(), values()
+    before = address(weight), address(other)
+    with paused():
+        checkpoints.save(1, {"weight": weight, "other": other})
+        # A write to a tensor that is not saved, such as a gradient, does not wait.
+        torch._foreach_add_([values()], [weight])
+        other.zero_()
+        LIST_WRITES[write]([weight.data])
+    assert address(weight) == before[0] and address(other) != before[1]
+    assert_same([saved(checkpoints)["weight"], weight], [values(), expected])
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key(
+        "aten::_foreach_zero_", "BackendSelect"
+    )
 
 
 def test_a_cast_is_made_late_and_warns_of_overflow(checkpoints, paused):

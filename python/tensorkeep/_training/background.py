@@ -77,8 +77,8 @@ class _BackgroundFuture(Future[str]):
         return path
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error: BaseException | None
-        error = _native.call_hurrying(functools.partial(super().exception, timeout))
+        wait = functools.partial(super().exception, timeout)
+        error: BaseException | None = _native.call_hurrying(wait)
         return error
 
 

@@ -6,6 +6,7 @@ torch first moves the live tensor to new memory. That is slow, so optimizers wai
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tensorkeep import _forks
 from tensorkeep._errors import printable
 from tensorkeep._native import LateCopies
-from tensorkeep._training import resize_guard, unshared
+from tensorkeep._training import list_write_guard, resize_guard, unshared
 from tensorkeep._values import names
 
 # A storage's address, the storage, and the clone that keeps the bytes at that address.
@@ -40,9 +41,11 @@ class Overlap:
         self._paths: dict[int, unshared.KeyPath] = {}
         self._storages: dict[int, weakref.ref[Any]] = {}
         kept: list[Kept] = []
+        guards_lists = False
         try:
             for candidate in unshared.candidates(tree, owners):
                 kept += self._keep(candidate)
+                guards_lists |= list_write_guard.is_needed_for(candidate.tensor)
             self._copies = take(kept)
         finally:
             # From here on only the native side has the clones, and it drops each once it is copied.
@@ -51,6 +54,8 @@ class Overlap:
                 with _turn.of_this_process():
                     _unsettled.append(self)
                     resize_guard.install(_is_unsettled)
+                    if guards_lists:
+                        list_write_guard.install(_wait_for_copies_of)
 
     def _keep(self, candidate: unshared.Candidate) -> list[Kept]:
         storage = candidate.storage
@@ -70,10 +75,13 @@ class Overlap:
         paths = (self._paths[address] for address in dict.fromkeys(addresses))
         return [printable(repr(".".join(map(names.key_text, path)))) for path in paths]
 
-    def _settle(self) -> bool:
-        """Waits for the copies. Returns whether the storages are ordinary ones again."""
+    def _wait(self) -> None:
         if self._copies and self._generation == _forks.generation():
             self._copies.wait()
+
+    def _settle(self) -> bool:
+        """Waits for the copies. Returns whether the storages are ordinary ones again."""
+        self._wait()
         # torch takes no lock for this, so it must not happen beside the training's own writes.
         if self._thread is not threading.current_thread() and self._thread.is_alive():
             return False
@@ -90,11 +98,18 @@ def _clone_at(tensor: torch.Tensor, address: int) -> Any:
     except RuntimeError:
         return None
     # Unlike a tensor, a storage can be freed without giving up the GIL.
-    return clone.untyped_storage() if torch._C._data_address(clone) == address else None
+    return clone.untyped_storage() if torch._C._data_address(clone) == address else None  # type: ignore[attr-defined]
 
 
 def _is_unsettled(storage: Any) -> bool:
     return any(storage._cdata in overlap._storages for overlap in _unsettled)
+
+
+def _wait_for_copies_of(tensors: list[Any]) -> None:
+    storages = {it._cdata for it in map(resize_guard.storage_of, tensors) if it is not None}
+    for overlap in list(_unsettled):
+        if not overlap._storages.keys().isdisjoint(storages):
+            overlap._wait()
 
 
 def settle() -> None:
@@ -106,18 +121,32 @@ def settle() -> None:
         _unsettled[:] = [overlap for overlap in _unsettled if overlap not in settled]
         if not _unsettled:
             resize_guard.remove()
+            list_write_guard.remove()
 
 
-def _before_step(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+# `torch.compile` follows a compiled optimizer into its hooks, and must not trace the wait.
+_untraced: Any = torch._disable_dynamo  # type: ignore[attr-defined]
+_settle_untraced = _untraced(settle)
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _arrange_wait(optimizer, args, kwargs) if _unsettled else None
+
+
+@_untraced  # type: ignore[untyped-decorator]
+def _arrange_wait(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A closure is the forward and backward pass, as in Lightning, so the wait comes after it."""
-    if not _unsettled:
-        return None
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": _ThenSettling(kwargs["closure"])}
-    if len(args) == 2 and callable(args[1]):
+    if len(args) == 2 and callable(args[1]) and _takes_closure_first(optimizer):
         return (args[0], _ThenSettling(args[1])), kwargs
     settle()
     return None
+
+
+def _takes_closure_first(optimizer: Any) -> bool:
+    """Another callable, such as a model, must reach the optimizer as it is."""
+    return list(inspect.signature(type(optimizer).step).parameters)[1:2] == ["closure"]
 
 
 class _ThenSettling:
@@ -126,7 +155,7 @@ class _ThenSettling:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loss = self.__wrapped__(*args, **kwargs)
-        settle()
+        _settle_untraced()
         return loss
 
     def __getattr__(self, name: str) -> Any:

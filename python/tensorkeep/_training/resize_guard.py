@@ -41,7 +41,7 @@ def _is_needed() -> bool:
     return False
 
 
-def _storage_of(value: Any) -> Any:
+def storage_of(value: Any) -> Any:
     if issubclass(type(value), torch.Tensor):
         is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         return value.untyped_storage() if is_plain and torch._C._has_storage(value) else None
@@ -53,7 +53,7 @@ def _storage_of(value: Any) -> Any:
 def _guarded(stock: Any, is_ours: Callable[[Any], bool]) -> Any:
     @functools.wraps(stock)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        for storage in map(_storage_of, (*args, *kwargs.values())):
+        for storage in map(storage_of, (*args, *kwargs.values())):
             if storage is not None and is_ours(storage):
                 end_copy_on_write(storage)
         return stock(*args, **kwargs)

@@ -62,7 +62,7 @@ class Candidate:
         unknown = torch._C._storage_Use_Count(self.storage._cdata) - 1 - len(users)
         # Autograd and DDP refer to the tensors that need gradients, which `__dlpack__` refuses.
         return unknown <= len(self._detached) and all(
-            tensor.requires_grad or tensor._use_count() == 1 + sum(it is tensor for it in bases)
+            tensor.requires_grad or tensor._use_count() == 1 + sum(it is tensor for it in bases)  # type: ignore[attr-defined]
             for tensor in users.values()
         )
 
