@@ -86,7 +86,20 @@ def test_training_goes_on_and_nothing_is_pruned_until_the_save_is_whole(tmp_path
 
 
 def test_the_next_step_waits_for_the_copy_of_the_optimizer(tmp_path, monkeypatch):
-    whole = train(tmp_path / "a", max_steps=3)
+    def damp(optimizer, *_):
+        for state in optimizer.state.values():
+            state["exp_avg"].mul_(0.5)
+
+    class Damping(Trainer):
+        """A hook of the step changes the state too."""
+
+        def create_optimizer(self, *args, **kwargs):
+            optimizer = super().create_optimizer(*args, **kwargs)
+            optimizer.register_step_pre_hook(damp)
+            return optimizer
+
+    run = functools.partial(train, cls=Damping, max_steps=3)
+    whole = run(tmp_path / "a")
     is_waiting = threading.Event()
     writes = _deferred.DeferredWrites
     write, wait = writes.write, writes._wait_for_copy
@@ -97,8 +110,8 @@ def test_the_next_step_waits_for_the_copy_of_the_optimizer(tmp_path, monkeypatch
 
     monkeypatch.setattr(writes, "write", late_write)
     monkeypatch.setattr(writes, "_wait_for_copy", lambda self, *_: is_waiting.set() or wait(self))
-    train(tmp_path / "b", max_steps=3, save_steps=2)
-    assert bits(train(tmp_path / "c", tmp_path / "b/checkpoint-2", max_steps=3)) == bits(whole)
+    run(tmp_path / "b", save_steps=2)
+    assert bits(run(tmp_path / "c", tmp_path / "b/checkpoint-2")) == bits(whole)
 
 
 def test_callbacks_find_the_folder_and_may_change_it(tmp_path):
@@ -161,6 +174,23 @@ def test_a_subclass_finds_the_folder_after_its_own_save(tmp_path):
     trainer._save_checkpoint(trainer.model, None)
     assert names(tmp_path) == checkpoints(1)
     _integrity.check(tk._native.Location.local(str(tmp_path / "checkpoint-1")))
+
+
+def test_a_class_behind_the_mixin_finds_the_folder_after_its_own_save(tmp_path):
+    class Theirs(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            name = f"checkpoint-{self.state.global_step}"
+            shutil.copytree(f"{self.args.output_dir}/{name}", tmp_path / "copies" / name)
+
+    class Mixed(TrainerMixin, Theirs):
+        pass
+
+    stock = transformers.Trainer._save_checkpoint
+    trainer = train(tmp_path / "run", cls=Mixed, max_steps=2)
+    assert transformers.Trainer._save_checkpoint is stock
+    resumed = train(tmp_path / "again", tmp_path / "copies/checkpoint-1", max_steps=2)
+    assert bits(resumed) == bits(trainer)
 
 
 @pytest.mark.parametrize("limit", [1, 2])

@@ -116,6 +116,9 @@ class DeferredWrites:
             self.remove_hook()
             self._is_copied.clear()
             self._step_hook = quiet_optimizer.register_step_pre_hook(self._wait_for_copy)
+            # Another hook may change the state too, so the wait comes first.
+            hooks: Any = quiet_optimizer._optimizer_step_pre_hooks
+            hooks.move_to_end(self._step_hook.id, last=False)
         self._drafts[name] = draft
         return True
 
@@ -141,6 +144,23 @@ class DeferredWrites:
         """Ends a save, whether or not it was written."""
         self._drafts = {}
         self._is_copied.set()
+
+
+@contextlib.contextmanager
+def replacing_method(cls: type, name: str, owner: Any, ours: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, `owner`'s calls of the class's method go to `ours`, with that method first."""
+    with _replacing:
+        stock = getattr(cls, name)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            bound = stock.__get__(self)
+            return ours(bound, *args, **kwargs) if self is owner else bound(*args, **kwargs)
+
+        setattr(cls, name, method)
+        try:
+            yield
+        finally:
+            setattr(cls, name, stock)
 
 
 def _replace(undo: contextlib.ExitStack, module: Any, name: str, ours: Callable[..., None]) -> None:

@@ -19,6 +19,7 @@ from tensorkeep._errors import warn
 from tensorkeep._native import Location
 from tensorkeep._training.copier import checked_mode
 from tensorkeep.transformers import _callbacks
+from tensorkeep.transformers._deferred import replacing_method
 from tensorkeep.transformers._feed import Feed
 from tensorkeep.transformers._folders import checkpoint_name
 from tensorkeep.transformers._integrity import STATE
@@ -159,19 +160,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     # Saving
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        if self.__session is not None:
-            return self.__save(self.__session, model, trial, *args, **kwargs)
-        with self.__in_session() as session:
+        inherited = super()._save_checkpoint
+        with contextlib.ExitStack() as undo:
+            session = self.__session or undo.enter_context(self.__in_session())
             if session is None:
-                super()._save_checkpoint(model, trial, *args, **kwargs)
+                inherited(model, trial, *args, **kwargs)
+            elif not self.__overrides_of_save(type(self).__mro__.index(TrainerMixin)):
+                self.__save(session, inherited, model, trial, *args, **kwargs)
             else:
-                self.__save(session, model, trial, *args, **kwargs)
+                # A later base class expects the finished folder when the stock method returns.
+                save = functools.partial(self.__save, session)
+                with replacing_method(transformers.Trainer, "_save_checkpoint", self, save):
+                    inherited(model, trial, *args, **kwargs)
 
-    def __save(self, session: Session, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+    def __overrides_of_save(self, start: int = 0) -> list[Any]:
+        """Those of the classes from `start` on. TRL's are known to work in a staged folder."""
+        found = (vars(cls).get("_save_checkpoint") for cls in type(self).__mro__[start:])
+        known = "transformers", "tensorkeep", "trl"
+        return [it for it in found if it is not None and not _callbacks.is_from(it, *known)]
+
+    def __save(
+        self, session: Session, stock_save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
         self.__attach(session)
         run = self._get_output_dir(trial=trial)
         name = checkpoint_name(self.state.global_step)
-        stock_save = super()._save_checkpoint
 
         def stage(staging: Location) -> str | None:
             folder = staging / name
@@ -208,7 +221,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             not (self.is_in_train and self.control.should_save)
             or was_there
             or self.args.push_to_hub
-            or type(self)._save_checkpoint is not TrainerMixin._save_checkpoint
+            or self.__overrides_of_save()
         )
         events |= {"return"} if is_expected else set()
         session.reading_events = session.ranks.decide(
