@@ -145,6 +145,22 @@ def test_a_loaded_tensor_is_its_own(path):
     assert ours.numpy.load_file(path)["a"].flags.writeable
 
 
+@pytest.mark.parametrize("module", FRAMEWORKS)
+def test_tensors_that_are_read_ahead(module, path):
+    tensors = {f"{index:02}": torch.full([3], index, dtype=torch.int32) for index in range(40)}
+    tensors["large"] = torch.arange(10_000, dtype=torch.int32)
+    # NumPy has no such dtype, which must not keep it from the other tensors.
+    unread = {"packed": sample("torch").get("float4_e2m1fn_x2", torch.ones(1))}
+    ours.torch.save_file(tensors | unread, path)
+    with ours.safe_open(path, FRAMEWORKS[module], backend="pread") as file:
+        first = file.get_tensor("39")
+        for name, tensor in tensors.items():
+            found = file.get_tensor(name)
+            assert type(found) is type(first) and found.tolist() == tensor.tolist()
+            found += 1
+            assert file.get_tensor(name).tolist() == tensor.tolist()
+
+
 def test_many_tensors_take_few_mappings(path):
     ours.torch.save_file({str(index): torch.tensor([index]) for index in range(500)}, path)
     with ours.safe_open(path, "pt") as file:

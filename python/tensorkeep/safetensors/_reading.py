@@ -23,6 +23,11 @@ _FRAMEWORKS = {
 
 # A process may have only so many mappings. After this many tensors, the others get one together.
 _MOST_MAPPINGS = 16
+# A read of its own costs a small tensor several times what it costs among many. So once one in
+# this many of a file's tensors has been asked for, the small ones are read together.
+_SHARE_BEFORE_READING_AHEAD = 32
+_LARGEST_READ_AHEAD = 16 << 10
+_MOST_BYTES_READ_AHEAD = 16 << 20
 
 
 class _SliceError(CheckpointError, IndexError):
@@ -74,14 +79,18 @@ class safe_open:
         self._data_order = opened.data_order
         self._maps = is_torch and backend == "mmap" and not (place or checkpoint._is_remote)
         self._requests = 0
+        # The request at which other tensors are loaded too, if there is one.
+        self._batch_at: int | None = None if place else _MOST_MAPPINGS
+        if not (place or self._maps or checkpoint._is_remote):
+            self._batch_at = max(_MOST_MAPPINGS, len(self._open) // _SHARE_BEFORE_READING_AHEAD)
         # Each is handed out once, so that two results never share memory.
-        self._mapped: dict[str, Any] = {}
+        self._ahead: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._tensors, self._mapped = None, {}
+        self._tensors, self._ahead = None, {}
 
     @property
     def _open(self) -> dict[str, LazyTensor]:
@@ -107,10 +116,21 @@ class safe_open:
         """Reads the whole tensor called `name`."""
         tensor = self._find(name)
         self._requests += 1
-        if self._maps and self._requests == _MOST_MAPPINGS:
-            self._mapped = self.get_tensors()
-        mapped = self._mapped.pop(name, None)
-        return self._load([tensor], self._maps)[0] if mapped is None else mapped
+        if self._requests == self._batch_at:
+            self._ahead = self.get_tensors() if self._maps else self._read_small_tensors()
+        if (array := self._ahead.pop(name, None)) is None:
+            return self._load([tensor], self._maps)[0]
+        return self._finish([array])[0] if self._framework == "jax" else array
+
+    def _read_small_tensors(self) -> dict[str, Any]:
+        small, room, is_torch = {}, _MOST_BYTES_READ_AHEAD, self._framework == "torch"
+        for name, tensor in self._open.items():
+            size = (view := tensor._view).nbytes()
+            fits = size <= _LARGEST_READ_AHEAD and size <= room
+            if fits and (is_torch or numpy_dtype(view.dtype) is not None):
+                small[name] = tensor
+                room -= size
+        return dict(zip(small, self._read(list(small.values()), mmap=False), strict=True))
 
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor, read in one parallel pass."""
@@ -123,18 +143,21 @@ class safe_open:
         return Slice(self, name)
 
     def _find(self, name: str) -> LazyTensor:
-        if name not in self._open:
+        if (tensor := self._open.get(name)) is None:
             raise CheckpointError(f"it does not contain tensor {name!r}", self._checkpoint._name)
-        return self._open[name]
+        return tensor
 
     def _load(self, tensors: list[LazyTensor], mmap: bool) -> list[Any]:
+        return self._finish(self._read(tensors, mmap))
+
+    def _read(self, tensors: list[LazyTensor], mmap: bool) -> list[Any]:
         if not tensors:
             return []
         views = [tensor._view for tensor in tensors]
         with self._checkpoint._blaming(), without_collection():
             if self._framework != "torch":
                 _require_numpy_dtypes(views)
-            return self._finish(tensors[0]._loader.load(views, mmap=mmap))
+            return tensors[0]._loader.load(views, mmap=mmap)
 
     def _finish(self, arrays: list[Any]) -> list[Any]:
         if self._framework != "jax":
