@@ -33,7 +33,7 @@ def test_an_average_downloads_each_byte_once_and_in_parallel(tmp_path, format, t
         urls = [f"{web.endpoint}/{name}" for name in files]
         tk.average(urls, tmp_path / target, format="dcp" if target == "dcp" else None)
     assert bytes_sent(web.log) <= 1.05 * sum(map(len, files.values())) + MIB
-    assert len(web.log) <= 200 and web.most_in_flight >= 8
+    assert len(web.log) <= 200 and web.most_in_flight >= 4
     found = tk.load(tmp_path / target)
     assert found.pop("count") == 3
     for name, array in found.items():

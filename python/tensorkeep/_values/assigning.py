@@ -40,7 +40,7 @@ def _let_buffer_pass(loading: dict[str, Any]) -> None:
     module, value = loading["self"], loading["input_param"]
     is_buffer = loading["name"] in module._buffers and not loading.get("use_swap_tensors")
     if is_buffer and _is_plain_lazy(value) and value.shape == loading["param"].shape:
-        value.__class__ = _passing_for_tensor(type(value))
+        value.__class__ = _passing_for_tensor(value.__class__)
 
 
 class _PassesForTensor:

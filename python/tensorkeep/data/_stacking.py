@@ -120,8 +120,8 @@ def _collate_field(outbox: Outbox, samples: Any, table: dict[Any, Any]) -> Any:
             return Unwrapped(memory, stacked.shape, stacked.dtype.char)
     elif getattr(rule, "func", None) is _stack_tensors:
         code = _DTYPE_CODES.get(first.dtype)
-        if code and (memory := outbox.stack(samples)) is not None:
-            return Unwrapped(memory, (len(samples), *first.shape), code)
+        if code and (joined := outbox.stack(samples)) is not None:
+            return Unwrapped(joined, (len(samples), *first.shape), code)
     return stock.collate(samples, collate_fn_map=table)
 
 
