@@ -26,13 +26,9 @@ pub fn cast(from: DType, src: &[u8], to: DType, dst: &mut [u8]) -> Result<(), Ca
     cast_with(Stores::for_output(dst.len()), from, src, to, dst)
 }
 
-/// [`cast`] into untouched pages. Clearing one brings it into the cache, so the stores go there,
-/// except on the CPUs before AVX-512, whose smaller caches lose it again.
+/// [`cast`] into untouched pages. Clearing one brings it into the cache, so the stores go there.
 pub fn cast_to_fresh(from: DType, src: &[u8], to: DType, dst: &mut [u8]) -> Result<(), CastError> {
-    match Kernels::best().name() {
-        "avx2" => cast(from, src, to, dst),
-        _ => cast_with(Stores::Cached, from, src, to, dst),
-    }
+    cast_with(Stores::Cached, from, src, to, dst)
 }
 
 fn cast_with(

@@ -36,7 +36,7 @@ impl Stores {
         {
             use std::arch::x86_64::{_mm_sfence, _mm_stream_si128};
 
-            for_each_pair(
+            self.for_each_pair(
                 src,
                 dst,
                 #[inline(always)]
@@ -59,7 +59,7 @@ impl Stores {
             // SAFETY: every x86-64 CPU has SSE.
             return unsafe { _mm_sfence() };
         }
-        for_each_pair(
+        self.for_each_pair(
             src,
             dst,
             #[inline(always)]
@@ -79,29 +79,31 @@ impl Stores {
         self.map(from, to, |line| line);
         dst_rest.copy_from_slice(src_rest);
     }
-}
 
-/// Intel's cores fetch more lines at once from four places than from one, so there a long input is
-/// walked in four quarters side by side.
-#[inline(always)]
-fn for_each_pair<T, const N: usize>(
-    src: &[T],
-    dst: &mut [[u8; N]],
-    mut visit: impl FnMut(&T, &mut [u8; N]),
-) {
-    let len = src.len().min(dst.len());
-    // Whole cache lines, which streamed stores need.
-    let step = 128_usize.div_ceil(N);
-    let gains = size_of_val(src) >= INTERLEAVED_FROM && cpu::is_intel();
-    let quarter = if gains { len / (4 * step) * step } else { 0 };
-    for offset in (0..quarter).step_by(step) {
-        for start in (0..4).map(|part| part * quarter + offset) {
-            for (from, to) in src[start..][..step].iter().zip(&mut dst[start..][..step]) {
-                visit(from, to);
+    /// A core fetches more lines at once from four places than from one, so a long input is walked
+    /// in four quarters side by side. AMD's cores gain from that only with cached stores.
+    #[inline(always)]
+    fn for_each_pair<T, const N: usize>(
+        self,
+        src: &[T],
+        dst: &mut [[u8; N]],
+        mut visit: impl FnMut(&T, &mut [u8; N]),
+    ) {
+        let len = src.len().min(dst.len());
+        // Whole cache lines, which streamed stores need.
+        let step = 128_usize.div_ceil(N);
+        let gains =
+            size_of_val(src) >= INTERLEAVED_FROM && (cpu::is_intel() || self == Self::Cached);
+        let quarter = if gains { len / (4 * step) * step } else { 0 };
+        for offset in (0..quarter).step_by(step) {
+            for start in (0..4).map(|part| part * quarter + offset) {
+                for (from, to) in src[start..][..step].iter().zip(&mut dst[start..][..step]) {
+                    visit(from, to);
+                }
             }
         }
-    }
-    for (from, to) in src[4 * quarter..].iter().zip(&mut dst[4 * quarter..]) {
-        visit(from, to);
+        for (from, to) in src[4 * quarter..].iter().zip(&mut dst[4 * quarter..]) {
+            visit(from, to);
+        }
     }
 }
