@@ -13,6 +13,7 @@ from harness import scratch_directory
 from harness.chart import draw
 from harness.measure import MISSED, Result, measure
 from harness.rows import ROWS, Row
+from harness.summary import headlines, summarise
 from harness.table import render, table_of
 
 
@@ -79,7 +80,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=7, help="alternating runs (default: 7)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--output", type=Path, help="also keep the JSON in this file, row by row")
-    parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
+    parser.add_argument("--chart", type=Path, help="also print and draw the manual's summary")
     parser.add_argument("--check", action="store_true", help="fail if a 'must' is missed")
     parser.add_argument("--here", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -100,7 +101,8 @@ def main() -> int:
 
     results, failures = run_all(rows, options.runs, options.output)
     print(as_json(results) if options.json else render(results))
-    if options.chart and any("ratio" in result for result in results):
+    if options.chart and headlines(results):
+        print(f"\n{summarise(results)}", file=sys.stderr)
         draw(results, options.chart)
     for failure in failures:
         print(failure, file=sys.stderr)

@@ -13,7 +13,11 @@ def render(results: Sequence[Result]) -> str:
 
 
 def table_of(results: Sequence[Result]) -> str:
-    lines = [HEADINGS, *(_race(r) if "ratio" in r else _figure(r) for r in results)]
+    return markdown([HEADINGS, *(_race(r) if "ratio" in r else _figure(r) for r in results)])
+
+
+def markdown(lines: list[tuple[str, ...]]) -> str:
+    """The first line has the headings."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, tuple("-" * width for width in widths))
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
