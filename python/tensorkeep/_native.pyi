@@ -132,7 +132,9 @@ class _StorageBase:
     def tolist(self) -> list[Any]:
         """The elements as a list of Python numbers."""
     def copy_(self, src: object, non_blocking: _Bool | None = None) -> Self:
-        """Copies the bytes of `src`, a storage or any contiguous array of the same size in bytes."""
+        """Copies the bytes of `src`, a storage or any contiguous array of the same size in
+        bytes.
+        """
     def clone(self) -> Self:
         """A copy in new, private memory."""
     def new(self) -> Self:
@@ -142,7 +144,9 @@ class _StorageBase:
         one.
         """
     def type(self, dtype: object = None, non_blocking: _Bool = False) -> Any:
-        """The name of the storage's class or, given a class or its name, the storage as that class."""
+        """The name of the storage's class or, given a class or its name, the storage as that
+        class.
+        """
     def to(self, *, device: object, non_blocking: _Bool = False) -> Self:
         """The storage on `device`: itself if it is there, and otherwise a copy."""
     def cpu(self) -> Self:

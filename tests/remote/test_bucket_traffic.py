@@ -45,7 +45,8 @@ def test_opening_and_slicing_fetch_little(bucket, relay, format):
 def test_a_whole_read_fetches_each_byte_once(bucket, relay, use, tmp_path, format, operation):
     use(relay)
     url, size = store(bucket, STATE, format)
-    relay.delay = 0.03
+    # Long enough for the requests to pile up, also on a busy machine.
+    relay.delay = 0.15
     {
         "load": lambda: tk.load(url),
         "load_into": lambda: tk.load_into(blank(STATE), url),

@@ -83,7 +83,10 @@ fn dcp_against(folder: &Location, version: u8, base: Option<&str>) -> Result<()>
             let deltas = dcp::draft_deltas(chunks, no_transforms()?, base, format!("../{name}"))?;
             places.push(save.write_deltas(rank, &deltas, &progress)?);
         } else {
-            places.extend(save.write(rank, vec![dcp::draft_values(values)?], None, &progress)?);
+            let mut contents = Contents::default();
+            let root = contents.add(dcp::row_major(values)?);
+            let item = dcp::draft_item(contents, root, None)?;
+            places.extend(save.write(rank, vec![item], None, &progress)?);
         }
     }
     let files = places.iter().map(|place| place.file.clone()).collect();
