@@ -44,12 +44,14 @@ def test_opening_and_slicing_fetch_little(bucket, relay, format):
 @pytest.mark.parametrize("operation", ["load", "load_into", "verify", "convert"])
 def test_a_whole_read_fetches_each_byte_once(bucket, relay, use, tmp_path, format, operation):
     use(relay)
-    url, size = store(bucket, STATE, format)
+    # A thread that falls more than 12 MiB behind the others has its bytes fetched again.
+    state = weights(12 * MIB, count=48)
+    url, size = store(bucket, state, format)
     # Long enough for the requests to pile up, also on a busy machine.
     relay.delay = 0.15
     {
         "load": lambda: tk.load(url),
-        "load_into": lambda: tk.load_into(blank(STATE), url),
+        "load_into": lambda: tk.load_into(blank(state), url),
         "verify": lambda: tk.verify(url),
         "convert": lambda: tk.convert(url, tmp_path / "a.safetensors", durable=False),
     }[operation]()
