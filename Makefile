@@ -15,6 +15,11 @@ TESTS_jobs := tests/distributed
 TESTS_rest := $(addprefix --ignore=,$(TESTS_data) $(TESTS_files) $(TESTS_jobs))
 PYTEST_PARTS := pytest-data pytest-files pytest-jobs pytest-rest
 
+# Test modules from most areas that start few processes and no server.
+QUICK := archives convert_edits diff dtype folders gguf kinds lazy_edits load_into numpy_files save \
+	trust values zero torch_parity views loader_retry loader_set_up restore fallback overlap \
+	floatpack damaged_streams golden golden_deltas metrics_api cuda_storage
+
 .PHONY: $(PYTEST_PARTS)
 .PHONY: build demo test test-quick test-wheel test-versions test-oldest test-newest
 .PHONY: lint format docs bench wheel clean
@@ -32,6 +37,9 @@ test: build .venv/.group-test
 
 $(PYTEST_PARTS): pytest-%:
 	$(BIN)/pytest $(TESTS_$*)
+
+test-quick: build .venv/.group-test
+	$(BIN)/pytest --quiet $(foreach name,$(QUICK),tests/*/test_$(name).py)
 
 test-wheel: build
 	.ci/wheel

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import tensorkeep as tk
 from tensorkeep._cli.commands import tensorkeep
 from tensorkeep.transforms import Encrypt, FloatPack
+from torch_features import rounded_once
 
 MIB = 1 << 20
 
@@ -26,7 +27,7 @@ def mean(tensors, weights=None, dtype=None):
     weights = weights or [1] * len(tensors)
     wide = torch.complex128 if tensors[0].is_complex() else torch.float64
     total = sum(t.to(wide) * (w / sum(weights)) for t, w in zip(tensors, weights, strict=True))
-    return total.to(dtype or tensors[-1].dtype)
+    return rounded_once(total, dtype or tensors[-1].dtype)
 
 
 @pytest.fixture

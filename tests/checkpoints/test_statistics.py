@@ -91,6 +91,7 @@ def test_a_complex_element_counts_as_its_magnitude(dtype, stats_of, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4")
 def test_packed_and_quantized_dtypes(stats_of):
     raw = torch.tensor([0x10, 0x7F, 0x9A, 0xFF], dtype=torch.uint8)
     quantized = torch.quantize_per_tensor(torch.tensor([-1.0, 2.0]), 0.5, 0, torch.qint8)

@@ -334,6 +334,7 @@ class Walking(Indexed):
     ],
 )
 @pytest.mark.parametrize("kind", [Walking, Remembering])
+@pytest.mark.usefixtures("forking")
 def test_a_replay_of_a_map_style_dataset_reads_what_was_read(kind, options, workers, tmp_path):
     def collate(samples):
         (tmp_path / f"collated-{samples[0][0]}").touch()

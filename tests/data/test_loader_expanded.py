@@ -10,6 +10,8 @@ import torch
 import tensorkeep as tk
 from tensorkeep.data import StatefulDataLoader
 
+pytestmark = pytest.mark.usefixtures("forking")
+
 
 def through_a_worker(values):
     (batch,) = StatefulDataLoader([0], num_workers=1, collate_fn=lambda _: values)

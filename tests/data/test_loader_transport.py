@@ -130,6 +130,7 @@ def test_large_batches_without_workers_are_torchs(dtype):
     assert batch.data_ptr() % 64 == 0
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_worker_stacks_the_values_of_tensors_and_not_just_their_bytes():
     plain, large = torch.tensor([1 + 2j]), torch.rand((1 << 22) + 3)
     batches = [

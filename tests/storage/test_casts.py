@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from torch_features import rounded_once
 
 NAMES = [
     *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -30,17 +31,21 @@ def inputs(dtype):
     # Every exponent, infinities and subnormals too, at and beside the ties of each narrow type.
     tails = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")
     edges = (np.arange(1 << 16, dtype="u4")[:, None] << 16 | tails).reshape(-1)
-    return torch.cat([random, torch.from_numpy(edges.view("f4")).to(dtype)])
+    edges = torch.from_numpy(edges.view("f4")).to(dtype)
+    if dtype == torch.float64:
+        # These lie beside a tie by less than float32 can tell.
+        edges = torch.cat([edges, edges * (1 + 2**-40), edges * (1 - 2**-40)])
+    return torch.cat([random, edges])
 
 
 def cast_as_the_newest_torch(values, target):
-    """Two casts have changed between releases of torch, and ours follow the newer rules."""
-    cast = values.to(target)
+    """Some casts have changed between releases of torch, and ours follow the newer rules."""
+    cast = rounded_once(values, target)
     if values.dtype == target or target not in (torch.float8_e4m3fn, torch.float8_e8m0fnu):
         return cast
-    floats = values.to(torch.float32)
+    floats = values.to(torch.float64 if values.real.dtype == torch.float64 else torch.float32)
     if target == torch.float8_e4m3fn and torch.__version__ < "2.13":
-        return floats.clamp(-448, 448).to(target)
+        return rounded_once(floats.clamp(-448, 448), target)
     if target == torch.float8_e8m0fnu and torch.__version__ < "2.16":
         cast.view(torch.uint8)[floats.abs() < 1.5 * 2.0**-127] = 0
     return cast
@@ -75,7 +80,7 @@ def test_every_pair_matches_torch(path):
         paths = ["neon"]
     if path not in ["scalar", *paths]:
         pytest.skip(f"this CPU has no {path}")
-    env = os.environ | {"TENSORKEEP_SIMD": path}
+    env = os.environ | {"TENSORKEEP_SIMD": path, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-W", "ignore", __file__], env=env, check=True)
 
 

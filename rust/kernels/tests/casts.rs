@@ -243,11 +243,11 @@ fn each_format_has_its_own_edges() {
 }
 
 #[test]
-fn float64_rounds_twice_as_in_torch() {
+fn float64_rounds_once() {
     let just_above_a_tie = 1.0 + 2f64.powi(-8) + 2f64.powi(-40);
     assert_eq!(
         scalar(Float64, &just_above_a_tie.to_ne_bytes(), BFloat16),
-        0x3F80u16.to_ne_bytes()
+        0x3F81u16.to_ne_bytes()
     );
 }
 

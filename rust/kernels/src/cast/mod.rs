@@ -113,8 +113,10 @@ impl Kernels {
             via(from_part.size()).run(src, real_parts(from), step(from_part, to), dst);
         } else if to.is_complex() {
             via(to_part.size()).run(src, step(from, to_part), with_zero_imaginary(to), dst);
+        } else if from == DType::Float64 {
+            via(4).run(src, round_to_odd, step(DType::Float32, to), dst);
         } else {
-            // torch reaches and leaves the narrow floats through float32, so float64 rounds twice.
+            // As in torch, this goes through float32, so a large integer rounds twice.
             via(4).run(
                 src,
                 step(from, DType::Float32),
@@ -154,6 +156,18 @@ impl Steps {
             second(between, dst);
         }
     }
+}
+
+/// From float64 to float32 toward zero, with the last bit set if anything was cut off. Rounding
+/// that to a narrower float gives what rounding the float64 directly would.
+fn round_to_odd(src: &[u8], dst: &mut [u8]) {
+    map_elements(src, dst, |element| {
+        let wide = f64::from_ne_bytes(element);
+        let nearest = wide as f32;
+        let (before, after) = (wide.abs(), f64::from(nearest).abs());
+        let toward_zero = nearest.to_bits() - u32::from(after > before);
+        (toward_zero | u32::from(after != before)).to_ne_bytes()
+    });
 }
 
 fn either_part(src: &[u8], dst: &mut [u8]) {
