@@ -76,6 +76,6 @@ def train(directory: str, epochs: int, save_every: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", help="where the checkpoints go")
-    parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--epochs", type=int, default=50, help="keep it the same when you resume")
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
     train(**vars(parser.parse_args()))

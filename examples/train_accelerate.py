@@ -1,5 +1,7 @@
 """A plain accelerate loop that resumes exactly, on one process or under `accelerate launch`.
 
+    python examples/train_accelerate.py runs/a
+
 Stop it at any moment, and run it again with the same folder.
 """
 

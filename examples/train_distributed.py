@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 --max-restarts 3 --rdzv-backend c10d \\
         --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 examples/train_distributed.py runs/a
 
-Start it again with another number of processes, and the model and the optimizer follow.
+Start it again with another number of processes, and the model, the optimizer and the data follow.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def train(folder: Path, steps: int) -> None:
         step = checkpoints.restore(state) or 0
         print(f"rank {rank} (pid {os.getpid()}) starts after step {step}", flush=True)
         while step < steps:
-            sampler.set_epoch(step // len(loader))
+            sampler.set_epoch(loader.position.epoch)
             for batch, targets in loader:
                 loss = nn.functional.mse_loss(model(batch), targets)
                 optimizer.zero_grad()

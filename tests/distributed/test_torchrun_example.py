@@ -7,8 +7,10 @@ import runpy
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import tensorkeep as tk
+from tensorkeep.data.sampler import StatefulDistributedSampler
 
 EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "train_distributed.py"
 STEPS = 120
@@ -47,3 +49,22 @@ def test_a_killed_job_ends_with_the_same_weights(launch, tmp_path):
     assert len(killed["model"]) == 4
     for name, weights in unbroken["model"].items():
         assert weights.tobytes() == killed["model"][name].tobytes(), name
+
+
+def train_noting_epochs(rank, folder, steps):
+    epochs, stock = [], StatefulDistributedSampler.set_epoch
+
+    def set_epoch(sampler, epoch):
+        epochs.append(epoch)
+        stock(sampler, epoch)
+
+    with mock.patch.object(StatefulDistributedSampler, "set_epoch", set_epoch):
+        runpy.run_path(EXAMPLE)["train"](folder, steps)
+    (folder.parent / f"epochs-{rank}").write_text(" ".join(map(str, dict.fromkeys(epochs))))
+
+
+def test_the_epochs_go_on_with_another_number_of_ranks(launch, tmp_path):
+    launch(2, train_noting_epochs, tmp_path / "run", 40)
+    assert (tmp_path / "epochs-0").read_text() == "0 1 2"
+    launch(1, train_noting_epochs, tmp_path / "run", 60)
+    assert (tmp_path / "epochs-0").read_text() == "2 3"

@@ -176,6 +176,31 @@ def test_a_subclass_finds_the_folder_after_its_own_save(tmp_path):
     _integrity.check(tk._native.Location.local(str(tmp_path / "checkpoint-1")))
 
 
+@pytest.mark.parametrize("shard_size", [None, "2KB"])
+def test_verify_holds_the_weights_against_the_manifest(tmp_path, shard_size):
+    def model():
+        made = gpt2()
+        if shard_size:
+            save = made.save_pretrained
+            made.save_pretrained = functools.partial(save, max_shard_size=shard_size)
+        return made
+
+    train(tmp_path, model=model, max_steps=1)
+    folder = tmp_path / "checkpoint-1"
+    weights = sorted(folder.glob("*.safetensors"))
+    assert (len(weights) > 1) == bool(shard_size)
+    for source in (folder, tmp_path):
+        report = tk.verify(source)
+        assert report.has_checksums and not report.unchecked_bytes
+
+    damaged = bytearray(weights[-1].read_bytes())
+    damaged[-1] ^= 1
+    weights[-1].write_bytes(damaged)
+    for source in (folder, tmp_path):
+        with pytest.raises(tk.ChecksumError, match=weights[-1].name):
+            tk.verify(source)
+
+
 def test_a_class_behind_the_mixin_finds_the_folder_after_its_own_save(tmp_path):
     class Theirs(transformers.Trainer):
         def _save_checkpoint(self, model, trial):

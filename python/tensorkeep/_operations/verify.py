@@ -18,8 +18,8 @@ from tensorkeep._errors import (
     warn,
 )
 from tensorkeep._frameworks.views import is_numpy
-from tensorkeep._native import Progress, TensorView
-from tensorkeep._operations import folders, wording
+from tensorkeep._native import Location, Progress, TensorView
+from tensorkeep._operations import folders, manifests, wording
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
 from tensorkeep._operations.formats import FORMATS
@@ -49,7 +49,8 @@ class VerifyReport(NamedTuple):
     @property
     def has_checksums(self) -> bool:
         """Whether every byte of tensor data was held against a checksum."""
-        return FORMATS[self.format].has_checksums and self.unchecked_bytes == 0
+        has_any = FORMATS[self.format].has_checksums or self.checksummed_bytes > 0
+        return has_any and self.unchecked_bytes == 0
 
     def __str__(self) -> str:
         summary = f"{self.format}, {self.tensors} tensors"
@@ -121,7 +122,8 @@ def _verify_folder(
             skipped[name] = "it is not a checkpoint"
             continue
         try:
-            checked[name or "."] = check(source if standing == "main" else path)
+            alone = check(source if standing == "main" else path)
+            checked[name or "."] = _with_manifest(alone, name, path)
         except CorruptCheckpointError as error:
             damaged[name] = error
         except (CheckpointError, OSError) as error:
@@ -144,6 +146,14 @@ def _verify_folder(
     formats, *counts = zip(*checked.values(), strict=True)
     report = FolderReport(formats[0], *map(sum, counts))
     report.checked, report.skipped = checked, skipped
+    return report
+
+
+def _with_manifest(report: VerifyReport, name: str, file: Location) -> VerifyReport:
+    """A Trainer's checkpoint has the checksums of its safetensors files beside them."""
+    if ".safetensors" in name and name.rpartition("/")[2] in manifests.check_weights(file.parent):
+        checksummed = report.checksummed_bytes + report.unchecked_bytes
+        return report._replace(checksummed_bytes=checksummed, unchecked_bytes=0)
     return report
 
 

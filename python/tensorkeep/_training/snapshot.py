@@ -101,7 +101,7 @@ class Snapshot:
         tensors = {name: it for name, it in self.pieces.items() if isinstance(it.data, Chunk)}
         dense = self.views()
         items = [piece.data.content for name, piece in tensors.items() if name not in dense]
-        copier.arenas["items"].snapshot_items([], items)
+        copier.arenas["items"].snapshot_items(items)
 
         def take(arena: SnapshotArena, kept: list[Any]) -> LateCopies | None:
             copies, late = arena.snapshot_views(list(dense.values()), self.cast, kept)

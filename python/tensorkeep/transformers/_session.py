@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from tensorkeep._errors import CheckpointError, warn
 from tensorkeep._frameworks import generators
 from tensorkeep._native import Location
+from tensorkeep._operations import manifests
 from tensorkeep._training.group_ranks import GroupRanks
 from tensorkeep._training.ranks import Ranks
 from tensorkeep._training.resumable import ResumeCheck
@@ -83,13 +84,13 @@ class Session(TrainerCallback):  # type: ignore[misc]
         return resume
 
     def check(self, checkpoint: str, *, only_weights: bool = False) -> None:
-        check = _integrity.check_weights if only_weights else _integrity.check
+        check = manifests.check_weights if only_weights else _integrity.check
         folder = local(checkpoint)
         try:
             self.ranks.on_first("verify", lambda: check(folder))
         except CheckpointError as error:
-            if (folder / _integrity.MANIFEST).kind():
-                error.add_note(f"If you changed it on purpose, delete its {_integrity.MANIFEST}.")
+            if (folder / manifests.MANIFEST).kind():
+                error.add_note(f"If you changed it on purpose, delete its {manifests.MANIFEST}.")
             raise
 
     def plan_resume(self, checkpoint: str | None, settings: dict[str, Any]) -> Position | None:

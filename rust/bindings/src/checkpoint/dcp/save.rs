@@ -226,27 +226,20 @@ impl TensorView {
 
 #[pymethods]
 impl SnapshotArena {
-    /// Copies all the tensors here. Returns the copies of `views`, cast to `cast`, and points `items`
-    /// at theirs.
-    #[pyo3(signature = (views, items, cast=None))]
+    /// Copies the tensors of `items` here, and points each item at its copies.
     fn snapshot_items(
         &mut self,
         py: Python<'_>,
-        views: Vec<PyRef<'_, TensorView>>,
         mut items: Vec<PyRefMut<'_, ItemDraft>>,
-        cast: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Vec<TensorView>> {
-        let cast = cast.map(dtype::from_python).transpose()?;
-        let mut entries: Vec<_> = views.iter().map(|view| view.0.clone()).collect();
+    ) -> PyResult<()> {
         let pieces = items
             .iter_mut()
             .flat_map(|item| item.content().pieces_mut().unwrap_or_default());
-        let of_items = pieces.filter_map(|piece| match piece {
+        let tensors = pieces.filter_map(|piece| match piece {
             Piece::Tensor(tensor, dtype) => Some((*dtype, &mut **tensor)),
             Piece::Bytes(_) => None,
         });
-        let of_views = (entries.iter_mut()).map(|it| (it.dtype_after(cast), &mut it.tensor));
-        let tensors: Vec<_> = of_views.chain(of_items).collect();
+        let tensors: Vec<_> = tensors.collect();
         let mut all = Sequence::default();
         for (dtype, tensor) in &tensors {
             all.push(values_as(tensor, *dtype)?);
@@ -256,7 +249,7 @@ impl SnapshotArena {
         for ((_, tensor), copy) in tensors.into_iter().zip(all.tensors_mut()) {
             std::mem::swap(tensor, copy);
         }
-        Ok(entries.into_iter().map(TensorView).collect())
+        Ok(())
     }
 }
 
