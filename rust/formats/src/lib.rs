@@ -39,3 +39,7 @@ pub use schedule::Progress;
 pub use table::Format;
 pub use tensor::wanted::extents_of;
 pub use tensor::{Layout, Storage, Tensor, Verify};
+
+/// A table for the records of a file. They are looked up in about the order in which they were
+/// added, and this keeps them in that order, so that a lookup seldom misses the cache.
+type ByName<T> = indexmap::IndexMap<compact_str::CompactString, T, foldhash::fast::RandomState>;

@@ -1,7 +1,6 @@
 //! Reads the zip format and TorchScript archives, zipped or extracted.
 
 use compact_str::CompactString;
-use foldhash::HashMap;
 use tensorkeep_pickle::{self as pickle, Id, Node};
 
 use super::METADATA_RECORD;
@@ -11,7 +10,7 @@ use crate::open::Found;
 use crate::source::{Folder, Span};
 use crate::tensor::Record;
 use crate::zip::ZipReader;
-use crate::{Contents, Format, Metadata, Result, Storage, gguf, wrapping};
+use crate::{ByName, Contents, Format, Metadata, Result, Storage, gguf, wrapping};
 
 /// Named records, wherever they are kept.
 pub(crate) trait Archive {
@@ -173,7 +172,7 @@ fn read_pickle(
     contents.graph.reserve(bytes.len() / 10);
     let (root, _) = pickle::read(&mut contents.graph, &bytes)?;
     contents.pickled_size += bytes.len() as u64;
-    let mut storages = HashMap::<CompactString, Storage>::default();
+    let mut storages = ByName::<Storage>::default();
     _ = storages.try_reserve(archive.record_count());
     rebuild(contents, start, |graph, key| {
         let Some(id) = StorageId::parse(graph, key)? else {

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use foldhash::{HashMap, HashMapExt};
 use rawzip::{CompressionMethod, ZipLocator};
 use smallvec::SmallVec;
 use tensorkeep_store::distant::Extent;
@@ -12,7 +11,7 @@ use crate::source::{Codec, Decoded, Span, Spills};
 use crate::tensor::Record;
 use crate::tensor::block_crcs::{self, BlockCrcs};
 use crate::wrapping::Member;
-use crate::{Error, Result};
+use crate::{ByName, Error, Result};
 
 /// Deflate cannot pack more than 1032 bytes into one.
 const MOST_INFLATION: u64 = 1040;
@@ -25,16 +24,20 @@ const USUAL_EXTRA: u64 = 128;
 
 /// A zip's central directory. Names are looked up in lower case, with forward slashes.
 pub struct ZipReader {
-    source: Span,
-    entries: Vec<ZipEntry>,
+    listing: Arc<Listing>,
     /// `None` marks a name that occurs twice.
-    by_name: HashMap<CompactString, Option<usize>>,
+    by_name: ByName<Option<usize>>,
     has_crcs: bool,
     directory_offset: u64,
+}
+
+/// What the records share, so that each can find its bytes when it is first read.
+struct Listing {
+    source: Span,
+    entries: Vec<ZipEntry>,
     spills: Spills,
 }
 
-#[derive(Clone)]
 struct ZipEntry {
     raw_name: SmallVec<[u8; 32]>,
     header_offset: u64,
@@ -109,7 +112,7 @@ impl ZipReader {
                 "the zip is truncated or its entries overlap: they are larger than the file"
             ));
         }
-        let mut by_name = HashMap::with_capacity(entries.len());
+        let mut by_name = ByName::with_capacity_and_hasher(entries.len(), <_>::default());
         for (index, entry) in entries.iter().enumerate() {
             by_name
                 .entry(entry.key())
@@ -118,16 +121,18 @@ impl ZipReader {
         }
         let has_crcs = entries.iter().any(|entry| entry.crc != 0);
         Ok(Self {
-            source: source.clone(),
-            entries,
+            listing: Arc::new(Listing {
+                source: source.clone(),
+                entries,
+                spills: spills.clone(),
+            }),
             by_name,
             has_crcs,
             directory_offset: archive.directory_offset(),
-            spills: spills.clone(),
         })
     }
 
-    /// The names as they are looked up, in no order.
+    /// The names as they are looked up.
     pub fn keys(&self) -> impl ExactSizeIterator<Item = &str> {
         self.by_name.keys().map(CompactString::as_str)
     }
@@ -139,16 +144,18 @@ impl ZipReader {
     /// The files in the directory's order, under their names as they are written.
     pub fn members(&self) -> impl Iterator<Item = Result<Member>> {
         let member = |entry: &ZipEntry| {
-            let (is_deflated, payload) = (entry.is_deflated()?, entry.payload(&self.source)?);
+            let (is_deflated, payload) =
+                (entry.is_deflated()?, entry.payload(&self.listing.source)?);
             let name = entry.name().into_string();
             Ok((!name.ends_with('/')).then(|| Member {
                 name,
                 deflated: is_deflated.then(|| payload.clone()),
-                span: entry.decoded(payload, is_deflated, &self.spills),
+                span: entry.decoded(payload, is_deflated, &self.listing.spills),
                 crc: self.has_crcs.then_some(entry.crc),
             }))
         };
-        self.entries
+        self.listing
+            .entries
             .iter()
             .map(member)
             .filter_map(Result::transpose)
@@ -156,13 +163,14 @@ impl ZipReader {
 
     /// What reading each entry's header and its first `len` stored bytes would download.
     pub fn starts_of_members(&self, len: u64) -> Vec<Extent> {
-        let start = |entry: &ZipEntry| entry.extent(&self.source, len.min(entry.stored_size));
-        self.entries.iter().filter_map(start).collect()
+        let start =
+            |entry: &ZipEntry| entry.extent(&self.listing.source, len.min(entry.stored_size));
+        self.listing.entries.iter().filter_map(start).collect()
     }
 
     /// The first few names, for a message.
     pub fn sample_names(&self) -> Vec<CompactString> {
-        let names = self.entries.iter().map(ZipEntry::name);
+        let names = self.listing.entries.iter().map(ZipEntry::name);
         names
             .filter(|name| !name.ends_with('/') && !name.starts_with("__MACOSX"))
             .take(8)
@@ -177,30 +185,32 @@ impl ZipReader {
             .iter()
             .filter(|(key, _)| selected(key))
             .filter_map(|(_, index)| *index);
-        picked
-            .into_iter()
-            .try_for_each(|index| self.entries[index].payload(&self.source).map(drop))
+        picked.into_iter().try_for_each(|index| {
+            self.listing.entries[index]
+                .payload(&self.listing.source)
+                .map(drop)
+        })
     }
 
-    fn entry(&self, key: &str) -> Result<Option<&ZipEntry>> {
+    fn position(&self, key: &str) -> Result<Option<usize>> {
         match self.by_name.get(key) {
             Some(None) => Err(corrupt!("the zip has two entries named {key:?}")),
-            found => Ok(found.copied().flatten().map(|index| &self.entries[index])),
+            found => Ok(found.copied().flatten()),
         }
     }
 
     pub fn record(&self, key: &str) -> Result<Option<Record>> {
-        self.entry(key)?
-            .map(|entry| self.record_of(entry))
+        self.position(key)?
+            .map(|index| self.record_at(index))
             .transpose()
     }
 
     /// The checked bytes of a record that is to be parsed.
     pub fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        let Some(entry) = self.entry(key)? else {
+        let Some(index) = self.position(key)? else {
             return Ok(None);
         };
-        let record = self.record_of(entry)?;
+        let (entry, record) = (&self.listing.entries[index], self.record_at(index)?);
         if entry.size > ALWAYS_PARSED.max(entry.stored_size.saturating_mul(MOST_PARSED_INFLATION)) {
             return Err(over_limit!(
                 "{key:?} inflates from {} to {} bytes; the limit is {MOST_PARSED_INFLATION} times",
@@ -211,14 +221,20 @@ impl ZipReader {
         record.read_all().map(Some)
     }
 
-    fn record_of(&self, entry: &ZipEntry) -> Result<Record> {
+    fn record_at(&self, index: usize) -> Result<Record> {
+        let entry = &self.listing.entries[index];
         let (name, size) = (entry.name(), entry.size);
         let is_deflated = entry.is_deflated()?;
         let (crc, block_crcs) = (self.has_crcs.then_some(entry.crc), entry.block_crcs.clone());
-        let (entry, source, spills) = (entry.clone(), self.source.clone(), self.spills.clone());
-        let container = (&self.source, entry.extent(&source, entry.stored_size));
+        let (source, listing) = (&self.listing.source, self.listing.clone());
+        let container = (source, entry.extent(source, entry.stored_size));
         Ok(Record::deferred(name, size, crc, container, move || {
-            Ok(entry.decoded(entry.payload(&source)?, is_deflated, &spills))
+            let entry = &listing.entries[index];
+            Ok(entry.decoded(
+                entry.payload(&listing.source)?,
+                is_deflated,
+                &listing.spills,
+            ))
         })
         .with_block_crcs(block_crcs))
     }
