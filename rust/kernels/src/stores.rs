@@ -81,7 +81,8 @@ impl Stores {
     }
 
     /// A core fetches more lines at once from four places than from one, so a long input is walked
-    /// in four quarters side by side. AMD's cores gain from that only with cached stores.
+    /// in four quarters side by side. AMD's cores gain from that only with cached stores, and
+    /// those with AVX-512 lose by it.
     #[inline(always)]
     fn for_each_pair<T, const N: usize>(
         self,
@@ -92,8 +93,8 @@ impl Stores {
         let len = src.len().min(dst.len());
         // Whole cache lines, which streamed stores need.
         let step = 128_usize.div_ceil(N);
-        let gains =
-            size_of_val(src) >= INTERLEAVED_FROM && (cpu::is_intel() || self == Self::Cached);
+        let gains = size_of_val(src) >= INTERLEAVED_FROM
+            && (cpu::is_intel() || (self == Self::Cached && !cpu::has_avx512()));
         let quarter = if gains { len / (4 * step) * step } else { 0 };
         for offset in (0..quarter).step_by(step) {
             for start in (0..4).map(|part| part * quarter + offset) {
