@@ -25,7 +25,7 @@ HEADLINES = [
     ("compress", "Decompress SmolLM2", "first", "Decompress SmolLM2, first call"),
     ("tk-file", "Load", "repeated", "Load SmolLM2 compressed and encrypted, repeated call"),
     ("delta-speed", "Encode", "", "Encode a delta of distilgpt2"),
-    ("delta-speed", "Patch", "", "Apply that delta in place"),
+    ("delta-speed", "Patch", "", "Apply a delta of distilgpt2 in place"),
     ("zero", "Consolidate", "", "Consolidate 1.7 GB of DeepSpeed ZeRO"),
     ("gguf", "open", "", "Open a GGUF file with 150,000 tokens"),
     ("loader-images", "loader", "", "Load 40 batches of images with 2 workers"),
