@@ -7,6 +7,7 @@ To renew the record after a release, run this on that release:
 
 import importlib
 import inspect
+import io
 import json
 import pkgutil
 import typing
@@ -82,7 +83,9 @@ def signature(function):
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.name.startswith("_"):
             continue
         is_plain = isinstance(parameter.default, str | int | float | tuple | None)
-        default = repr(parameter.default) if is_plain else "..."
+        # This constant has another value from Python 3.14 on.
+        is_fixed = parameter.default is not io.DEFAULT_BUFFER_SIZE
+        default = repr(parameter.default) if is_plain and is_fixed else "..."
         is_required = parameter.default is parameter.empty
         of_kind = kinds.setdefault(parameter.kind.name.lower(), {})
         of_kind[parameter.name] = None if is_required else default
