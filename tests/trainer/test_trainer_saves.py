@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -15,6 +16,7 @@ from tiny_runs import Samples, bits, gpt2, lora, make, names, on, train
 from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import tensorkeep as tk
+from tensorkeep._operations import manifests
 from tensorkeep.transformers import Trainer, TrainerMixin, _deferred, _integrity
 
 OURS = {"tensorkeep.json", "data_state_0.pt"}
@@ -199,6 +201,16 @@ def test_verify_holds_the_weights_against_the_manifest(tmp_path, shard_size):
     for source in (folder, tmp_path):
         with pytest.raises(tk.ChecksumError, match=weights[-1].name):
             tk.verify(source)
+
+
+def test_verify_goes_through_a_manifest_once(tmp_path, monkeypatch):
+    names = ["ema.safetensors", "model.safetensors"]
+    for name in names:
+        tk.save({"w": torch.ones(4)}, tmp_path / name)
+    manifests.write(tk._native.Location.local(str(tmp_path)), names)
+    monkeypatch.setattr(manifests, "check_file", check := mock.Mock(wraps=manifests.check_file))
+    assert tk.verify(tmp_path).has_checksums
+    assert check.call_count == len(names)
 
 
 def test_a_class_behind_the_mixin_finds_the_folder_after_its_own_save(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from tensorkeep._errors import (
     warn,
 )
 from tensorkeep._frameworks.views import is_numpy
-from tensorkeep._native import Location, Progress, TensorView
+from tensorkeep._native import Progress, TensorView
 from tensorkeep._operations import folders, manifests, wording
 from tensorkeep._operations.files import Source, name_of
 from tensorkeep._operations.folders import Member
@@ -117,13 +118,18 @@ def _verify_folder(
         # The folder itself may be damaged, as when its shards have lost their index.
         with contextlib.suppress(UnsupportedFormatError):
             check(source)
+    # A Trainer's checkpoint has the checksums of its safetensors files beside them.
+    parents = {name.rpartition("/")[0]: path.parent for name, path, _ in members if name}
+    checked_by_manifest = functools.cache(lambda under: manifests.check_weights(parents[under]))
     for name, path, standing in members:
         if standing == "foreign":
             skipped[name] = "it is not a checkpoint"
             continue
         try:
-            alone = check(source if standing == "main" else path)
-            checked[name or "."] = _with_manifest(alone, name, path)
+            own = check(source if standing == "main" else path)
+            under, _, file = name.rpartition("/")
+            is_listed = ".safetensors" in name and file in checked_by_manifest(under)
+            checked[name or "."] = _all_checksummed(own) if is_listed else own
         except CorruptCheckpointError as error:
             damaged[name] = error
         except (CheckpointError, OSError) as error:
@@ -149,12 +155,9 @@ def _verify_folder(
     return report
 
 
-def _with_manifest(report: VerifyReport, name: str, file: Location) -> VerifyReport:
-    """A Trainer's checkpoint has the checksums of its safetensors files beside them."""
-    if ".safetensors" in name and name.rpartition("/")[2] in manifests.check_weights(file.parent):
-        checksummed = report.checksummed_bytes + report.unchecked_bytes
-        return report._replace(checksummed_bytes=checksummed, unchecked_bytes=0)
-    return report
+def _all_checksummed(report: VerifyReport) -> VerifyReport:
+    checksummed = report.checksummed_bytes + report.unchecked_bytes
+    return report._replace(checksummed_bytes=checksummed, unchecked_bytes=0)
 
 
 def _sets_that_lack_a_rank(members: list[Member]) -> dict[str, CorruptCheckpointError]:
