@@ -83,9 +83,10 @@ def signature(function):
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.name.startswith("_"):
             continue
         is_plain = isinstance(parameter.default, str | int | float | tuple | None)
-        # This constant has another value from Python 3.14 on.
-        is_fixed = parameter.default is not io.DEFAULT_BUFFER_SIZE
-        default = repr(parameter.default) if is_plain and is_fixed else "..."
+        default = repr(parameter.default) if is_plain else "..."
+        if parameter.default is io.DEFAULT_BUFFER_SIZE:
+            # Its value differs between releases of Python, so the record has its name.
+            default = "io.DEFAULT_BUFFER_SIZE"
         is_required = parameter.default is parameter.empty
         of_kind = kinds.setdefault(parameter.kind.name.lower(), {})
         of_kind[parameter.name] = None if is_required else default
